@@ -1,0 +1,3 @@
+from swe2_trl.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,1 @@
+"""Reading runs, and showing them to people."""

@@ -1,0 +1,20 @@
+"""The errors that this package raises on purpose."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """A setting, file or dataset can't be used. The message says what was found and what to change."""
+
+
+class SyncError(RuntimeError):
+    """The sampler is not running the trainer's policy, so further gradients would be wrong."""
+
+
+def did_you_mean(name: str, valid: Iterable[str]) -> str:
+    """A sentence that points from an unknown `name` to the nearest valid one, or else lists the valid ones."""
+    names = sorted(valid)
+    if nearest := difflib.get_close_matches(name.lower(), names, n=1, cutoff=0.6 if len(names) <= 12 else 0.0):
+        return f"Did you mean `{nearest[0]}`?"
+    return f"Expected one of: {', '.join(names)}."

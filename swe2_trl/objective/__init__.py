@@ -1,0 +1,1 @@
+"""The method as pure functions: no TRL, no torch, no I/O."""
