@@ -1,0 +1,1 @@
+"""The Triton kernels. Nothing else in the package imports Triton."""
