@@ -1,3 +1,45 @@
-"""Train every reasoning-effort level in one RL run, on TRL and vLLM."""
+"""Train every reasoning-effort level in one RL run, on TRL and vLLM.
+
+The names below are the public interface. They load on first use, so importing the package loads no torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from swe2_trl.analysis.gradients import diagnose_gradients
+    from swe2_trl.errors import EnvironmentFailure, InputError, SyncError
+    from swe2_trl.serving import apply_effort
+    from swe2_trl.trainer.config import SWE2Config
+    from swe2_trl.trainer.trainer import SWE2Trainer
 
 __version__ = "0.1.0"
+__all__ = [
+    "EnvironmentFailure",
+    "InputError",
+    "SWE2Config",
+    "SWE2Trainer",
+    "SyncError",
+    "apply_effort",
+    "diagnose_gradients",
+]
+
+_MODULES = {
+    "EnvironmentFailure": "errors",
+    "InputError": "errors",
+    "SWE2Config": "trainer.config",
+    "SWE2Trainer": "trainer.trainer",
+    "SyncError": "errors",
+    "apply_effort": "serving",
+    "diagnose_gradients": "analysis.gradients",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'swe2_trl' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"swe2_trl.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -12,6 +12,13 @@ class SyncError(RuntimeError):
     """The sampler is not running the trainer's policy, so further gradients would be wrong."""
 
 
+class EnvironmentFailure(Exception):
+    """Raise this from a tool or a reward function when *your* side broke: a sandbox died, a judge is unreachable.
+
+    The episode is left unscored. Never raise it for something that the policy can cause, or it will learn to.
+    """
+
+
 def did_you_mean(name: str, valid: Iterable[str]) -> str:
     """A sentence that points from an unknown `name` to the nearest valid one, or else lists the valid ones."""
     names = sorted(valid)

@@ -1,0 +1,92 @@
+"""A vLLM engine in this process, whose weights can be replaced and checked."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from vllm import LLM, EngineArgs
+from vllm.platforms import current_platform
+
+from swe2_vllm import cpu
+from swe2_vllm.fingerprints import Fingerprints
+
+NamedTensors = Iterable[tuple[str, torch.Tensor]]
+
+
+class Engine:
+    """Wraps `vllm.LLM`. Every private seam of vLLM's engine and worker that we use is in this class or in `cpu`."""
+
+    def __init__(self, arguments: dict[str, Any]) -> None:
+        self._on_cpu = current_platform.is_cpu()
+        wants_candidates = arguments.get("return_sampling_mask", False)
+        # The worker must be in this process, to be handed the trainer's tensors.
+        variables = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+        if self._on_cpu:
+            arguments, variables = cpu.engine_arguments(arguments), cpu.variables() | variables
+        if "enable_extensible_kv_cache" in EngineArgs.__dataclass_fields__:
+            # It caps torch's allocator for the whole process, so the trainer couldn't use what sleep frees.
+            arguments = {"enable_extensible_kv_cache": False} | arguments
+        with _environment(variables), cpu.host_untouched():
+            self.llm = LLM(**arguments)
+        # Where vLLM can't return each token's candidates, they are read off its top log-probabilities.
+        self.returns_candidates: bool = arguments.get("return_sampling_mask", False)
+        self.logprobs_per_token = 0
+        if wants_candidates and not self.returns_candidates:
+            vocabulary = self.llm.llm_engine.model_config.get_vocab_size()
+            self.logprobs_per_token = min(arguments["max_logprobs"], vocabulary)
+        self.lost_weights = True
+        self._asleep: set[str] = set()
+        self._worker = self.llm.llm_engine.model_executor.driver_worker
+        self._fingerprints = Fingerprints(self._worker.get_model(), self.llm.llm_engine.model_config.dtype)
+
+    def load_weights(self, weights: NamedTensors, to_checkpoint: Callable[[NamedTensors], NamedTensors]) -> list[str]:
+        """Replace all weights, and return the names of the engine's tensors that still differ from them.
+
+        `weights` have transformers' in-memory names, and `to_checkpoint` gives them those of a checkpoint.
+        """
+        self._wake("weights")
+        model = self._worker.get_model()
+        with torch.no_grad(), cpu.repacking(model) if self._on_cpu else nullcontext():
+            # One call for everything: vLLM restores any layer that a call leaves incomplete.
+            self._worker.reload_weights(weights_iterator=to_checkpoint(self._fingerprints.record(weights)))
+        if not self.llm.reset_prefix_cache():
+            raise RuntimeError("vLLM kept a prefix cache made with the old weights, since requests were running.")
+        self.lost_weights = False
+        return self._fingerprints.differing()
+
+    def sleep(self) -> None:
+        """Give the engine's memory back to the trainer. The weights are lost."""
+        if not self._asleep:
+            self.llm.sleep(level=2)
+            self._asleep, self.lost_weights = {"weights", "kv_cache"}, True
+
+    def wake(self) -> None:
+        if self.lost_weights:
+            raise RuntimeError("The engine has no weights. Load them before sampling.")
+        self._wake("kv_cache")
+
+    def close(self) -> None:
+        self.llm.llm_engine.engine_core.shutdown()
+
+    def _wake(self, part: str) -> None:
+        if part in self._asleep:
+            if torch.cuda.is_available():
+                torch.cuda.empty_cache()
+            self.llm.wake_up(tags=[part])
+            self._asleep.remove(part)
+
+
+@contextmanager
+def _environment(variables: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value

@@ -1,0 +1,97 @@
+"""Checks that the engine holds the tensors that it was sent. A small update would hide under bf16's noise otherwise.
+
+A fingerprint is the sum, and the sum of squares, of a fixed sample of a tensor's values in the engine's dtype. It
+doesn't change when vLLM fuses, pads or reorders the tensor, and one changed bit in one value changes it.
+"""
+
+import re
+from collections.abc import Iterable, Iterator
+
+import torch
+from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+
+COLUMNS = 4
+FUSED = {"qkv_proj": ["q_proj", "k_proj", "v_proj"], "gate_up_proj": ["gate_proj", "up_proj"]}
+EXPERTS = {"w13_weight": "gate_up_proj", "w2_weight": "down_proj"}
+
+
+class Fingerprints:
+    """Compares each of an engine's tensors with those of the same name that were last sent to it."""
+
+    def __init__(self, model: torch.nn.Module, dtype: torch.dtype) -> None:
+        self._model, self._dtype = model, dtype
+        self._fused = FUSED | getattr(model, "packed_modules_mapping", {})
+        self._sent: dict[str, torch.Tensor] = {}
+        self._unloaded = {name: _fingerprint([sample], sample.dtype) for name, sample in self._samples()}
+        self.watched: dict[str, list[str]] | None = None
+
+    def record(self, weights: Iterable[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:
+        """Pass `weights` through, keeping a sample of each."""
+        self._sent = {}
+        for name, tensor in weights:
+            self._sent[name] = _sample(tensor).to("cpu", copy=True)
+            yield name, tensor
+
+    def differing(self) -> list[str]:
+        """The engine's tensors that don't hold what was last recorded."""
+        samples = dict(self._samples())
+        if self.watched is None:
+            self.watched = self._choose(samples)
+        return [name for name, sources in self.watched.items() if not self._agrees(samples[name], sources)]
+
+    def _choose(self, samples: dict[str, torch.Tensor]) -> dict[str, list[str]]:
+        """After the first load: all tensors whose sources are known, less those that vLLM stores transformed."""
+        return {
+            name: sources
+            for name, sample in samples.items()
+            if (sources := self._sources(name))
+            and (self._agrees(sample, sources) or _equal(_fingerprint([sample], sample.dtype), self._unloaded[name]))
+        }
+
+    def _sources(self, name: str) -> list[str]:
+        module, _, kind = name.rpartition(".")
+        parent, _, leaf = module.rpartition(".")
+        options = [[name], [f"{parent}.{part}.{kind}" for part in self._fused.get(leaf, [])]]
+        if kind in EXPERTS and (layer := re.match(r".*?\.\d+\.", name)):
+            options.append(
+                [n for n in self._sent if n.startswith(layer[0]) and n.endswith(f".experts.{EXPERTS[kind]}")]
+            )
+        if name.endswith("lm_head.weight"):  # when tied, only the embedding is sent
+            options.append([n for n in self._sent if n.endswith("embed_tokens.weight")])
+        return next((names for names in options if names and all(n in self._sent for n in names)), [])
+
+    def _agrees(self, sample: torch.Tensor, sources: list[str]) -> bool:
+        if not all(name in self._sent for name in sources):
+            return False
+        sent = _fingerprint([self._sent[name] for name in sources], sample.dtype)
+        return _equal(_fingerprint([sample], sample.dtype), sent)
+
+    def _samples(self) -> Iterator[tuple[str, torch.Tensor]]:
+        for prefix, module in self._model.named_modules():
+            for name, parameter in module.named_parameters(prefix, recurse=False):
+                probed = isinstance(module, LinearBase | ParallelLMHead) and name.endswith(".weight")
+                yield name, self._probe(module, parameter.device) if probed else _sample(parameter.data)
+
+    def _probe(self, layer: LinearBase | ParallelLMHead, device: torch.device) -> torch.Tensor:
+        """A layer's first columns as its own kernel sees them, since a right tensor can sit beside a stale copy."""
+        width = layer.embedding_dim if isinstance(layer, ParallelLMHead) else layer.input_size
+        unit_vectors = torch.eye(min(COLUMNS, width), width, dtype=layer.params_dtype or self._dtype, device=device)
+        with torch.no_grad():
+            return layer.quant_method.apply(layer, unit_vectors, None)
+
+
+def _sample(tensor: torch.Tensor) -> torch.Tensor:
+    """A matrix's first columns, one whole expert (its layout may be packed), or all of a vector."""
+    return tensor[:, :COLUMNS] if tensor.ndim == 2 else tensor[-1] if tensor.ndim > 2 else tensor
+
+
+def _fingerprint(samples: list[torch.Tensor], dtype: torch.dtype) -> tuple[float, float]:
+    values = torch.cat([sample.to(dtype).flatten() for sample in samples]).double()
+    return values.sum().item(), values.square().sum().item()
+
+
+def _equal(first: tuple[float, float], second: tuple[float, float]) -> bool:
+    """Equal but for the order of additions."""
+    scale = max(first[1], second[1])
+    return abs(first[0] - second[0]) <= 1e-11 * scale**0.5 and abs(first[1] - second[1]) <= 1e-12 * scale

@@ -1,0 +1,1 @@
+"""Environments and tools, under TRL's contract, and the tasks that ship with the package."""

@@ -1,0 +1,144 @@
+"""Checks an install, and a recipe, without training."""
+
+import os
+import platform
+from collections.abc import Iterator, Sequence
+from importlib import metadata
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+from packaging.requirements import Requirement
+from packaging.version import Version
+from rich.table import Column, Table
+from rich.text import Text
+
+from swe2_trl.analysis.terminal import printable
+from swe2_trl.errors import InputError
+from swe2_trl.objective.effort import Effort, parse_efforts
+from swe2_trl.recipe.commands import load_recipe
+
+if TYPE_CHECKING:
+    from swe2_trl.recipe.settings import Recipe
+    from swe2_trl.recipe.tasks import Tasks
+
+CORE = ("torch", "transformers", "trl", "accelerate", "datasets")
+EXTRAS = {"vllm": "vllm", "peft": "lora", "reasoning-gym": "gym"}
+STYLES = {"ok": "green", "absent": "dim", "warning": "yellow", "error": "bold red"}
+
+
+class Finding(NamedTuple):
+    check: str
+    status: Literal["ok", "absent", "warning", "error"]
+    detail: str
+
+
+def examine(config: str | None, overrides: Sequence[str] = ()) -> list[Finding]:
+    findings = [Finding("python", "ok", platform.python_version()), *map(_package, [*CORE, *EXTRAS])]
+    if any(finding.status == "error" for finding in findings):
+        return findings
+    try:
+        for finding in _recipe(config, overrides) if config else ():
+            findings.append(finding)
+    except InputError as error:
+        findings.append(Finding("recipe", "error", str(error)))
+    return [*findings, _hardware()]
+
+
+def findings_table(findings: Sequence[Finding]) -> Table:
+    table = Table.grid(Column(style="bold"), Column(), Column(overflow="fold"), padding=(0, 2))
+    for check, status, detail in findings:
+        table.add_row(check, Text(status, STYLES[status]), Text(printable(" ".join(detail.split()))))
+    return table
+
+
+def _package(name: str) -> Finding:
+    version = _version(name)
+    if version is None:
+        extra = EXTRAS.get(name)
+        return Finding(name, "absent" if extra else "error", f"pip install 'swe2-trl{f'[{extra}]' if extra else ''}'")
+    wanted = next(r.specifier for r in map(Requirement, metadata.requires("swe2-trl") or ()) if r.name == name)
+    if not wanted.contains(Version(version).base_version):
+        return Finding(name, "warning", f"{version} is outside the supported range, {wanted}")
+    return Finding(name, "ok", version)
+
+
+def _version(name: str) -> str | None:
+    for distribution in (name, f"{name}-cpu"):
+        try:
+            return metadata.version(distribution)
+        except metadata.PackageNotFoundError:
+            continue
+    return None
+
+
+def _hardware() -> Finding:
+    import torch
+
+    cards = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
+    described = [f"{card.name} ({card.total_memory / 2**30:.0f} GiB)" for card in cards] or ["no GPU"]
+    return Finding("hardware", "ok", ", ".join([f"{os.cpu_count()} CPU cores", *described]))
+
+
+def _recipe(config: str, overrides: Sequence[str]) -> Iterator[Finding]:
+    recipe = load_recipe(config, overrides)
+    from swe2_trl.recipe.build import checked_tasks
+    from swe2_trl.rollout.backends import find_backend
+    from swe2_trl.trainer.distribution import read_sampling
+
+    args = recipe.args
+    read_sampling(args)
+    find_backend(args.backend or "transformers")
+    for needed, package in ((args.use_vllm, "vllm"), (recipe.model.use_peft, "peft")):
+        if needed and _version(package) is None:
+            raise InputError(f"The recipe needs {package}. Run `pip install 'swe2-trl[{EXTRAS[package]}]'`.")
+    efforts = ", ".join(args.efforts or ())
+    yield Finding(
+        "settings", "ok", f"efforts {efforts}; {args.generation_batch_size} episodes a batch on {args.backend}"
+    )
+    tasks = checked_tasks(recipe)
+    yield Finding("tasks", "ok", f"{_count(tasks.train_dataset)} to train on, {_count(tasks.eval_dataset)} held out")
+    yield _model(recipe, tasks)
+    yield _output(Path(args.output_dir))
+
+
+def _model(recipe: "Recipe", tasks: "Tasks") -> Finding:
+    """Checks that the model exists and that its chat template suits the recipe, without loading any weights."""
+    from transformers import AutoTokenizer
+    from trl.chat_template_utils import supports_tool_calling
+
+    from swe2_trl.envs.lab.tokenizer import lab_tokenizer
+    from swe2_trl.recipe.build import model_source
+    from swe2_trl.trainer.data import prompt_of
+    from swe2_trl.trainer.efforts import check_efforts
+
+    name, args = recipe.model.model_name_or_path, recipe.args
+    options = {"revision": recipe.model.model_revision, "trust_remote_code": args.trust_remote_code}
+    tokenizer = lab_tokenizer() if name == "lab" else AutoTokenizer.from_pretrained(model_source(recipe), **options)
+    prompt = prompt_of(next(iter(tasks.train_dataset or [{}])))
+    has_tools = bool(tasks.tools or tasks.environment_factory)
+    if not isinstance(prompt, str) and not tokenizer.chat_template:
+        raise InputError(f"The prompts are conversations, but `{name}` has no chat template.")
+    if has_tools and not supports_tool_calling(tokenizer):
+        raise InputError(f"The recipe has tools, but the chat template of `{name}` can't render tool calls.")
+
+    def render(effort: Effort) -> list[int]:
+        if isinstance(prompt, str):
+            return tokenizer.encode(effort.condition(prompt))
+        arguments = (args.chat_template_kwargs or {}) | effort.chat_template_kwargs
+        return tokenizer.apply_chat_template(
+            effort.condition(prompt), add_generation_prompt=True, return_dict=False, **arguments
+        )
+
+    check_efforts(list(parse_efforts(args.efforts).values()), args, None if tasks.rollout_func else render, has_tools)
+    return Finding("model", "ok", f"{name}; its prompts or limits tell the efforts apart")
+
+
+def _output(folder: Path) -> Finding:
+    nearest = next(path for path in (folder.resolve(), *folder.resolve().parents) if path.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        return Finding("output", "error", f"Can't write to {folder}. Change `output_dir`.")
+    return Finding("output", "ok", str(folder))
+
+
+def _count(dataset: Any) -> str:
+    return "none" if dataset is None else f"{len(dataset):,}" if hasattr(dataset, "__len__") else "a stream"

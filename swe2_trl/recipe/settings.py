@@ -1,0 +1,84 @@
+"""Turns a recipe's settings and the command line's overrides into configs, with TRL's own parser."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NoReturn
+
+from trl import ModelConfig, TrlParser
+
+from swe2_trl.errors import InputError
+from swe2_trl.trainer.checks import refuse_unknown
+from swe2_trl.trainer.config import SWE2Config
+
+
+def _setting(help: str, default: Any = None) -> Any:
+    return field(default=default, metadata={"help": help})
+
+
+@dataclass
+class DataConfig:
+    """A recipe's tasks and rewards. Code is named as `package.module:name` or `file.py:name`."""
+
+    dataset_name: str | None = _setting("A Hub dataset, a local file or folder, 'lab' or 'reasoning-gym'.")
+    dataset_config: str | None = _setting("The Hub dataset's configuration.")
+    dataset_train_split: str = _setting("The split to train on.", "train")
+    dataset_test_split: str | None = _setting(
+        "The held-out split. By default 'test' or 'validation', if there is one."
+    )
+    dataset_streaming: bool = _setting("Whether to stream a Hub dataset.", False)
+    eval_dataset_name: str | None = _setting("Held-out tasks, if they are in a dataset or a file of their own.")
+    held_out_tasks: int | None = _setting("Hold this many training tasks out, if there are no others.")
+    generated_tasks: int = _setting("How many tasks 'lab' and 'reasoning-gym' draw.", 20_000)
+    gym_tasks: dict | str | None = _setting("For 'reasoning-gym': each generator's name, with its options.")
+    prompt_column: str = _setting("The column that holds the prompt.", "prompt")
+    chat_prompts: bool = _setting("Whether to send a text prompt as a user's message.", False)
+    reward_funcs: list[str] | None = _setting("Reward functions.")
+    tools: list[str] | None = _setting("Tools.")
+    environment_factory: str | None = _setting("An environment class or factory, or a dict of them.")
+    rollout_func: str | None = _setting("A function that replaces the agent loop.")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    path: Path
+    args: SWE2Config
+    model: ModelConfig
+    data: DataConfig
+
+
+class _Parser(TrlParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}.")
+
+
+def parse_recipe(path: Path, settings: dict[str, Any], overrides: Sequence[str] = ()) -> Recipe:
+    """`overrides` are command-line words such as `["--max_steps", "3"]`."""
+    parser = _Parser((SWE2Config, ModelConfig, DataConfig), allow_abbrev=False)
+    actions = {action.dest: action for action in reversed(parser._actions) if action.dest != "help"}
+    flags = [word.partition("=")[0] for word in overrides if word.startswith("--")]
+    refuse_unknown([flag[2:] for flag in flags if flag not in parser._option_string_actions], actions)
+    try:
+        refuse_unknown(settings, actions)
+        parser.set_defaults_with_config(**{name: _typed(actions[name], value) for name, value in settings.items()})
+        args, model, data = parser.parse_args_into_dataclasses(list(overrides), look_for_args_file=False)
+    except (ValueError, TypeError) as error:  # TRL's and transformers' own refusals too
+        raise InputError(f"{path}: {error}") from error
+    if model.model_name_or_path is None:
+        raise InputError(f"{path} names no model. Add a line such as `model_name_or_path: Qwen/Qwen3-4B`.")
+    return Recipe(path, args, model, data)
+
+
+def _typed(action: Any, value: Any) -> Any:
+    """The parser checks the command line's values, but takes a file's as they are."""
+    if value is None or (isinstance(value, str) and action.nargs != "+"):
+        return value
+    if action.nargs == "+":
+        return value if isinstance(value, list) or action.dest in ("report_to", "fsdp") else [value]
+    if action.type in (int, float):
+        if isinstance(value, bool) or not isinstance(value, int | float) or (action.type is int and value % 1):
+            kind = "a whole number" if action.type is int else "a number"
+            raise InputError(f"`{action.dest}` is {value!r}. Expected {kind}.")
+        return int(value) if action.type is int else value
+    # YAML reads a bare `no` as false, but the strategies mean the word.
+    return "no" if value is False and action.dest.endswith("_strategy") else value

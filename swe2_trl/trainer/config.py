@@ -1,0 +1,112 @@
+"""The settings of a run."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from trl import GRPOConfig
+
+from swe2_trl.trainer import checks
+
+
+def _setting(default: Any, help: str) -> Any:
+    return field(default=default, metadata={"help": help})
+
+
+@dataclass
+class SWE2Config(GRPOConfig):
+    r"""
+    Configuration class for the [`SWE2Trainer`]. It has every field of [`~trl.GRPOConfig`], and those below.
+
+    Four of TRL's defaults differ: `scale_rewards="none"`, `vllm_importance_sampling_mode="token_truncate"`,
+    `router_aux_loss_coef=0.0` and `disable_dropout=True`.
+
+    Parameters:
+        > Parameters that control the objective
+
+        efforts (`dict[str, dict]`, *optional*):
+            Effort name -> `{prompt, chat_template_kwargs, max_tokens, max_turns}`, cheapest first. Defaults to
+            `medium`, `high` and `max`, each a line in the system prompt.
+        cost (`dict[str, float]`, *optional*):
+            Any of `usd_per_million_input`, `usd_per_million_cached_input`, `usd_per_million_output`, `usd_per_hour`
+            and `tokens_per_second`.
+        cost_penalty (`str` or `dict[str, float]` or `float`, *optional*, defaults to `"auto"`):
+            Lambda, in success per USD: `"auto"` to calibrate it, effort -> lambda, one number for all efforts, or the
+            path of a `frontier.json`.
+        success_reward (`str`, *optional*):
+            The name of the reward function that means "solved". It alone gives the solve rate, and its `None` leaves
+            an episode unscored. The other functions still add to the reward.
+        baseline (`str`, *optional*, defaults to `"length_weighted"`):
+            `"length_weighted"`, `"mean"` or `"leave_one_out"`.
+        strict_objective (`bool`, *optional*, defaults to `True`):
+            Whether to refuse the TRL settings that make reward non-linear in cost.
+
+        > Parameters that control measuring the frontier
+
+        calibration_tasks (`int`, *optional*, defaults to `128`):
+            How many tasks are sampled at every effort, before training and after.
+        calibration_generations (`int`, *optional*, defaults to `4`):
+            How many times each of them is sampled at each effort.
+        calibration_split (`str`, *optional*, defaults to `"auto"`):
+            `"auto"` takes those tasks from `eval_dataset` if there is one. `"train"` never does.
+        final_eval (`bool`, *optional*, defaults to `True`):
+            Whether to measure the frontier after training.
+        recalibrate_steps (`int`, *optional*):
+            Every this many steps, move lambda towards the slopes of the training rollouts' frontier.
+
+        > Parameters that control rollouts
+
+        backend (`str`, *optional*):
+            `"transformers"`, `"vllm"` or a registered name. By default it follows `use_vllm`.
+        engine_kwargs (`dict`, *optional*):
+            Passed to `vllm.LLM` as they are.
+        max_mismatch_kl (`float`, *optional*):
+            The run stops if the median episode's KL between sampler and trainer passes this. By default it follows
+            the precision.
+        tool_timeout_seconds (`float`, *optional*, defaults to `600.0`):
+            The time limit of one tool call, `reset` or `get_reward`.
+        max_tool_output_chars (`int`, *optional*, defaults to `200_000`):
+            A tool result longer than this ends its episode.
+        tool_threads (`int`, *optional*, defaults to `64`):
+            How many plain tools run at once. With `0` they run one by one on the main thread, with no time limit.
+        on_tool_error (`str`, *optional*, defaults to `"end"`):
+            When a tool raises, `"end"` the episode and grade it as it stands, or `"show"` the model the message and
+            go on, as TRL does.
+    """
+
+    # TRL's fields, with other defaults
+    scale_rewards: str = _setting("none", "'none', or 'batch' to divide advantages by the batch's deviation.")
+    vllm_importance_sampling_mode: str = _setting("token_truncate", "How the sampler's mismatch is corrected.")
+    router_aux_loss_coef: float | None = _setting(0.0, "Weight of an MoE router's load-balancing loss.")
+    disable_dropout: bool = _setting(True, "Whether to turn dropout off, so that trainer and sampler agree.")
+
+    efforts: dict | str | None = _setting(None, "Effort name -> its prompt, template arguments and limits.")
+    cost: dict | str | None = _setting(None, "The prices of tokens and of time.")
+    cost_penalty: dict | str | None = _setting("auto", "'auto', effort -> lambda, a number, or a frontier.json.")
+    success_reward: str | None = _setting(None, "The name of the reward function that means 'solved'.")
+    baseline: str = _setting("length_weighted", "'length_weighted', 'mean' or 'leave_one_out'.")
+    strict_objective: bool = _setting(True, "Whether to refuse settings that make reward non-linear in cost.")
+
+    calibration_tasks: int = _setting(128, "How many tasks are sampled at every effort to measure the frontier.")
+    calibration_generations: int = _setting(4, "How many times each is sampled at each effort.")
+    calibration_split: str = _setting("auto", "'auto' takes them from the evaluation set if there is one; 'train'.")
+    final_eval: bool = _setting(True, "Whether to measure the frontier after training.")
+    recalibrate_steps: int | None = _setting(None, "Refit lambda from the training rollouts this often.")
+
+    backend: str | None = _setting(None, "'transformers', 'vllm' or a registered name. Follows use_vllm if unset.")
+    engine_kwargs: dict | str | None = _setting(None, "Passed to vLLM as they are.")
+    max_mismatch_kl: float | None = _setting(None, "Stop if sampler and trainer differ by more than this.")
+    tool_timeout_seconds: float = _setting(600.0, "The time limit of one tool call, reset or get_reward.")
+    max_tool_output_chars: int = _setting(200_000, "A longer tool result ends its episode.")
+    tool_threads: int = _setting(64, "How many plain tools run at once. 0 runs them on the main thread.")
+    on_tool_error: str = _setting("end", "When a tool raises: 'end' the episode, or 'show' the model the message.")
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> "SWE2Config":
+        # A subclass that brings its own `__init__` may take more than its fields.
+        if "__dataclass_fields__" in vars(cls):
+            checks.refuse_unknown(kwargs, [setting.name for setting in fields(cls)])
+        return super().__new__(cls)
+
+    def __post_init__(self) -> None:
+        checks.normalize(self)
+        super().__post_init__()
+        checks.warn_about_weights(self)

@@ -1,0 +1,102 @@
+"""Writes the run folder."""
+
+import itertools
+import json
+import math
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from trl.trainer.utils import redact_secrets
+
+from swe2_trl.files import write_json, write_text
+from swe2_trl.trainer.records import Record
+
+RECORDS = ("rollouts", "measurements", "metrics.jsonl", "frontier.json", "run.json", "report.html", "efforts.json")
+
+
+class RunFolder:
+    """Only the main process writes. On the others, every method does nothing."""
+
+    def __init__(self, path: Path, writes: bool) -> None:
+        self.path, self.writes = path, writes
+        self._last_line: tuple[dict[str, Any], int] | None = None
+
+    def set_aside(self) -> Path | None:
+        """Move an earlier run's records out of the way, so that two runs never mix, and return their new place."""
+        self._last_line = None
+        found = [self.path / name for name in RECORDS if (self.path / name).exists()]
+        if not self.writes or not found:
+            return None
+        places = (self.path / "earlier-runs" / str(number) for number in itertools.count(1))
+        place = next(place for place in places if not place.exists())
+        place.mkdir(parents=True)
+        for path in found:
+            path.rename(place / path.name)
+        return place
+
+    def rewind(self, step: int) -> None:
+        """Drop what was recorded after `step`, which a resumed run is about to do again."""
+        self._last_line = None
+        if not self.writes:
+            return
+        for path in [*self.path.glob("rollouts/step-*.jsonl"), *self.path.glob("measurements/step-*.jsonl")]:
+            if (number := re.match(r"step-(\d+)", path.name)) and int(number[1]) > step:
+                path.unlink()
+        metrics = self.path / "metrics.jsonl"
+        if metrics.exists():
+            whole_lines = metrics.read_text(encoding="utf-8-sig").split("\n")[:-1]
+            write_text(
+                metrics, "".join(f"{line}\n" for line in whole_lines if line and json.loads(line)["step"] <= step)
+            )
+
+    def write_episodes(self, kind: str, records: Sequence[Record], part: int = 0) -> None:
+        """One file for each batch. `part` counts batches where one step has several."""
+        if not self.writes:
+            return
+        name = f"step-{records[0].step:06d}{f'_{part:03d}' if part else ''}.jsonl"
+        lines = [record.to_json() for record in records]
+        # What a tool printed may include the trainer's credentials.
+        for line, clean in zip(lines, redact_secrets([[r.messages, r.error] for r in records]), strict=True):
+            line["messages"], line["error"] = clean
+        write_text(self.path / kind / name, "".join(map(_json_line, lines)))
+
+    def write_metrics(self, step: int, logs: Mapping[str, Any]) -> None:
+        """Keep one line for each step: evaluation and the closing summary join their step's line."""
+        if not self.writes:
+            return
+        path = self.path / "metrics.jsonl"
+        path.touch()
+        line, start = {"step": step} | dict(logs), path.stat().st_size
+        if self._last_line and self._last_line[0]["step"] == step:
+            line, start = self._last_line[0] | line, self._last_line[1]
+        with path.open("r+b") as file:
+            file.seek(start, os.SEEK_SET)
+            file.write(_json_line(line).encode())
+            file.truncate()
+        self._last_line = line, start
+
+    def write_document(self, name: str, document: Mapping[str, Any]) -> None:
+        if self.writes:
+            write_json(self.path / name, {"format": 1, **document})
+
+
+def _json_line(line: Mapping[str, Any]) -> str:
+    try:
+        return json.dumps(line, allow_nan=False, default=_plain) + "\n"
+    except ValueError:  # JSON has no NaN, but a metric or a tool call's arguments may hold one
+        return json.dumps(_finite(json.loads(json.dumps(line, default=_plain)))) + "\n"
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,136 @@
+"""The private helpers of TRL that we borrow. Those that we override are in `trainer.py`."""
+
+import functools
+import itertools
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from trl.chat_template_utils import parse_response
+from trl.generation.vllm_generation import VLLMGeneration
+from trl.trainer.utils import pad
+
+from swe2_trl.errors import InputError
+from swe2_trl.objective.effort import Effort, Message, Prompt
+from swe2_trl.rollout.backends.checkpoint import persistent_buffers
+from swe2_trl.rollout.episode import Episode
+from swe2_trl.rollout.sampling import Sampling
+from swe2_trl.trainer.data import NO_IMAGES
+
+# Short tool results and turns recur all the time ("ok", "read parser.py"), and rendering them is slow.
+CACHED_CHARS = 256
+CACHED_TOKENS = 64
+
+
+@contextmanager
+def overridden(owner: Any, **attributes: Any) -> Iterator[None]:
+    """Give `owner` other attribute values inside the block."""
+    before = {name: getattr(owner, name) for name in attributes}
+    vars(owner).update(attributes)
+    try:
+        yield
+    finally:
+        vars(owner).update(before)
+
+
+def log_probability(trainer: Any, episode: Episode) -> torch.Tensor:
+    """The log-probability of an episode's sampled tokens, with its graph, as TRL's loss would compute it."""
+    ids = torch.tensor([episode.prompt_ids + episode.completion_ids], device=trainer.accelerator.device)
+    candidates = None
+    if episode.candidates:
+        candidates = pad([ids.new_tensor(choices) for choices in episode.candidates], padding_value=-1)[None]
+    logprobs, _, _ = trainer._get_per_token_logps_and_entropies(
+        trainer.model, ids, torch.ones_like(ids), len(episode.completion_ids), sampling_mask=candidates
+    )
+    return (logprobs[0] * ids.new_tensor(episode.sampled_mask)).sum()
+
+
+class TRLChat:
+    """Renders and parses messages exactly as `GRPOTrainer` would, but with each effort's template arguments."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer, self._tokenizer = trainer, trainer._tokenizer
+        self._last_prompt: tuple[Any, list[int]] = (None, [])
+        self._cache: dict[Any, Any] = {}
+
+    def encode_prompt(self, prompt: Prompt, effort: Effort, schemas: list[dict[str, Any]]) -> list[int]:
+        if self._last_prompt[0] != (prompt, effort, schemas):  # a group's episodes come one after another
+            with self._rendering(effort), overridden(self._trainer, tools=schemas, environment_factories=None):
+                ids, images, _ = self._trainer._tokenize_prompts([effort.condition(prompt)])
+            if images:
+                raise InputError(NO_IMAGES)
+            self._last_prompt = (prompt, effort, schemas), list(ids[0])
+        return self._last_prompt[1]
+
+    def encode_results(self, results: list[Message], effort: Effort) -> list[int]:
+        def render() -> list[int]:
+            with self._rendering(effort):
+                return self._trainer._get_tool_suffix_ids(results)
+
+        if sum(len(result["content"]) for result in results) > CACHED_CHARS:
+            return render()
+        return self._cached((effort.name, *((result["name"], result["content"]) for result in results)), render)
+
+    def parse_turn(self, ids: list[int], prefix: list[int], schemas: list[dict[str, Any]]) -> Message:
+        # The parser needs only the start of this turn's message, which the template may have written.
+        parse = functools.partial(self._parse, ids, prefix[-CACHED_TOKENS:], schemas)
+        if len(ids) > CACHED_TOKENS or len(prefix) > CACHED_TOKENS or not schemas:
+            return parse()
+        return json.loads(self._cached((tuple(ids), tuple(prefix), id(schemas)), lambda: json.dumps(parse())))
+
+    def decode(self, ids: list[int]) -> str:
+        return self._tokenizer.decode(ids, skip_special_tokens=True)
+
+    def _parse(self, ids: list[int], prefix: list[int], schemas: list[dict[str, Any]]) -> Message:
+        if any(getattr(self._tokenizer, name, None) for name in ("response_template", "response_schema")):
+            try:
+                return parse_response(self._tokenizer, ids, prefix=prefix, tools=schemas)
+            except (RecursionError, LookupError, AttributeError, ArithmeticError):
+                pass  # TRL falls back to plain text on malformed output, but not on all of it
+        return {"role": "assistant", "content": self.decode(ids)}
+
+    def _rendering(self, effort: Effort) -> Any:
+        arguments = self._trainer.chat_template_kwargs | effort.chat_template_kwargs
+        return overridden(self._trainer, chat_template_kwargs=arguments)
+
+    def _cached(self, key: Any, compute: Callable[[], Any]) -> Any:
+        if key not in self._cache:
+            if len(self._cache) >= 4096:
+                self._cache.clear()
+            self._cache[key] = compute()
+        return self._cache[key]
+
+
+class TRLGeneration(VLLMGeneration):
+    """TRL's view of our backend. It gathers the weights, and is the `trainer.vllm_generation` of a `rollout_func`."""
+
+    def __init__(self, trainer: Any, sampling: Sampling, sync_weights: Callable[[], None]) -> None:
+        stops = {"stop_token_ids": list(sampling.stop_token_ids), "stop": list(sampling.stop_strings)}
+        try:
+            super().__init__(
+                trainer.model,
+                trainer.accelerator,
+                trainer.processing_class,
+                repetition_penalty=sampling.repetition_penalty,
+                temperature=sampling.temperature,
+                top_p=sampling.top_p,
+                top_k=sampling.top_k,
+                min_p=sampling.min_p,
+                max_completion_length=trainer.max_completion_length,
+                generation_kwargs=stops | sampling.extra,
+            )
+        except ValueError as error:  # an adapter that can't be merged into the engine's weights
+            raise InputError(str(error)) from error
+        self._sync_weights = sync_weights
+
+    def _init_vllm(self) -> None:
+        """The backend owns the engine."""
+
+    def sync_weights(self) -> None:
+        self._sync_weights()
+
+    def named_tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """Every tensor of the policy, whole, with adapters merged in. All ranks must iterate together."""
+        return itertools.chain(self._iter_named_params(), persistent_buffers(self.model))

@@ -1,0 +1,338 @@
+"""`SWE2Trainer`. TRL keeps the loss, the optimizer, checkpoints and distribution; we give it episodes and advantages."""
+
+import copy
+import logging
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate.utils import gather_object
+from trl import GRPOTrainer
+
+from swe2_trl.errors import InputError, did_you_mean
+from swe2_trl.objective.cost import parse_prices
+from swe2_trl.objective.effort import Effort, deal, parse_efforts
+from swe2_trl.objective.frontier import Frontier
+from swe2_trl.rollout.backends import find_backend
+from swe2_trl.rollout.episode import Ending, Episode, Row
+from swe2_trl.trainer import checks, generated, metrics
+from swe2_trl.trainer.config import SWE2Config
+from swe2_trl.trainer.data import check_datasets, new_episode
+from swe2_trl.trainer.distribution import read_sampling
+from swe2_trl.trainer.guard import MismatchGuard
+from swe2_trl.trainer.measure import measure
+from swe2_trl.trainer.positions import positions_from_mask
+from swe2_trl.trainer.records import Record, score
+from swe2_trl.trainer.rewards import environment_grades, guarded
+from swe2_trl.trainer.run import Run
+from swe2_trl.trainer.sampler import Sampler
+from swe2_trl.trainer.seams import overridden
+
+logger = logging.getLogger(__name__)
+
+Batch = dict[str, Any]
+
+
+class SWE2Trainer(GRPOTrainer):
+    """
+    Trains one model at several effort levels in one run, with the reward `S - lambda_e * C`.
+
+    It takes the arguments of [`~trl.GRPOTrainer`], with an [`SWE2Config`] as `args`. With the defaults, `train`
+    calibrates lambda on the base model, trains, measures the frontier again, and writes a report.
+
+    Example:
+
+    ```python
+    from swe2_trl import SWE2Config, SWE2Trainer
+
+    trainer = SWE2Trainer(model, reward_funcs=accuracy_reward, args=SWE2Config("runs/mine"), train_dataset=dataset)
+    trainer.train()
+    ```
+    """
+
+    _tag_names = [*GRPOTrainer._tag_names, "swe2-trl"]  # noqa: RUF012
+
+    def __init__(
+        self,
+        model: Any,
+        reward_funcs: Any = None,
+        args: SWE2Config | None = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        reward_processing_classes: Any = None,
+        callbacks: list[Any] | None = None,
+        optimizers: tuple[Any, Any] = (None, None),
+        quantization_config: Any = None,
+        peft_config: Any = None,
+        tools: list[Any] | None = None,
+        rollout_func: Any = None,
+        environment_factory: Any = None,
+    ) -> None:
+        args = _checked_config(args, model)
+        check_datasets(train_dataset, eval_dataset, args, environment_factory is not None, bool(tools))
+        backend_class = find_backend(args.backend or "transformers")
+        read_sampling(args)
+        self.efforts = list(parse_efforts(args.efforts).values())
+        self.environment_owns_tasks = train_dataset is None
+        functions = (
+            list(reward_funcs) if isinstance(reward_funcs, list) else [reward_funcs] * (reward_funcs is not None)
+        )
+        self._user_functions = len(functions)  # TRL appends one for each environment that has a `get_reward`
+
+        # With `use_vllm`, TRL would start an engine of its own.
+        with overridden(args, use_vllm=False, generation_kwargs=args.generation_kwargs if not args.use_vllm else None):
+            super().__init__(
+                model,
+                functions,
+                args,
+                train_dataset,
+                eval_dataset,
+                processing_class=processing_class,
+                reward_processing_classes=reward_processing_classes,
+                callbacks=callbacks,
+                optimizers=optimizers,
+                quantization_config=quantization_config,
+                peft_config=peft_config,
+                tools=tools,
+                rollout_func=rollout_func,
+                environment_factory=environment_factory,
+            )
+        self._decisive = self._find_success_reward()
+        self._prices = parse_prices(args.cost)
+        self._sampling = read_sampling(args, self.eos_token_ids)
+        # An engine manages its own memory, so measuring can fill it even where training batches are small.
+        roomy = backend_class.has_own_weights and environment_factory is None and rollout_func is None
+        self.measuring_batch_size = max(args.per_device_train_batch_size * args.steps_per_generation, 256 * roomy)
+        self.sampler = Sampler(self, backend_class, self._sampling)
+        if self.sampler.generation is not None:
+            self.use_vllm, self.vllm_generation, self._last_loaded_step = True, self.sampler.generation, -1
+            self.vllm_generation.llm = getattr(self.sampler.backend, "llm", None)
+        self._guard = MismatchGuard(self, self._sampling)
+        self.run = Run(self)
+        self.callback_handler.callbacks.insert(0, self.run)  # first, to calibrate before a progress bar starts timing
+
+        self._episodes: Sequence[Episode] = ()
+        self._lent_environments: list[Any] | None = None
+        self._records: list[Record] = []
+        self._eval_groups = 0
+
+    # What users call
+
+    def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
+        self.run.prepare(resume_from_checkpoint)
+        try:
+            output = super().train(resume_from_checkpoint, *args, **kwargs)
+            try:
+                self.run.finish()
+            except Exception:
+                # The caller has yet to save the model, and weeks of training must not be lost to a report.
+                logger.exception("Training is complete, but measuring or reporting it failed. Try `swe2 eval`.")
+            return output
+        finally:
+            self.sampler.close_environments()
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
+        self._eval_groups = 0  # so that every evaluation deals the same efforts to the same tasks
+        with self.outside_training():
+            return super().evaluate(*args, **kwargs)
+
+    def measure_frontier(self, dataset: Any = None) -> Frontier:
+        """Measure the current model at every effort, on `dataset` or else on the calibration tasks."""
+        with self.outside_training():
+            return measure(self, "Measuring the frontier", dataset).frontier
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        if self.args.should_save:
+            self.run.save(Path(output_dir or self.args.output_dir))
+        super().save_model(output_dir, _internal_call)
+
+    def close(self) -> None:
+        """Close the environments and shut the engine down. Only needed if the process goes on to other work."""
+        self.sampler.close_environments()
+        self.sampler.backend.close()
+
+    @property
+    def cost_penalty(self) -> dict[str, float] | None:
+        """Each effort's current lambda. None until it is calibrated."""
+        return self.run.cost_penalty
+
+    @property
+    def batch_efforts(self) -> list[Effort]:
+        """For a `rollout_func`: the effort of each prompt that it was given."""
+        return [episode.effort for episode in self._episodes]
+
+    # Episodes in, advantages out
+
+    def _generate_and_score_completions(self, inputs: list[Row]) -> Batch:
+        if self.cost_penalty is None:
+            self.run.calibrate()
+        batch, records = self.roll_out(self._deal(inputs))
+        self._log_batch(records)
+        if self.model.training:
+            self.run.record(records)
+        own = records[self.accelerator.process_index * len(inputs) :][: len(inputs)]
+        batch["advantages"] = batch["advantages"].new_tensor([record.advantage for record in own])
+        return batch
+
+    def _deal(self, rows: list[Row]) -> list[Episode]:
+        """Give each row its group and effort, which follow from the seed and the position in the data alone."""
+        groups = len(rows) * self.accelerator.num_processes // self._group_size
+        if self.model.training:
+            first_group = self._step // (self.args.steps_per_generation * self.num_iterations) * groups
+        else:
+            first_group, self._eval_groups = self._eval_groups, self._eval_groups + groups
+        start = first_group * self._group_size + self.accelerator.process_index * len(rows)
+        places = [divmod(start + index, self._group_size) for index in range(len(rows))]
+        efforts = {group: deal(self.efforts, self.args.seed, group) for group, member in dict(places).items()}
+        stream = f"{self._mode}/{self.args.seed}"
+        return [new_episode(row, efforts[g], g, member, stream) for row, (g, member) in zip(rows, places, strict=True)]
+
+    def roll_out(self, episodes: Sequence[Episode]) -> tuple[Batch, list[Record]]:
+        """Play and score this rank's `episodes`. Returns TRL's tensors for them, and the records of all ranks."""
+        self._episodes = episodes
+        if self.rollout_func is not None:
+            # TRL adds the function's extra fields to the rows, so it gets copies.
+            batch = super()._generate_and_score_completions([dict(episode.row) for episode in episodes])
+        else:
+            with self.sampler.pool.lend([episode.row for episode in episodes]) as toolboxes:
+                self.sampler.play(episodes, toolboxes)
+                self._lent_environments = [t.environment for t in toolboxes] if self.environment_factories else None
+                # With the environments out of its sight, TRL doesn't reset them again.
+                with overridden(self, environment_factories=None, environments=None, tools=[]):
+                    rows = [episode.row | {"prompt": episode.prompt} for episode in episodes]
+                    batch = super()._generate_and_score_completions(rows)
+        self.run.warn(self.run.watch.check_episodes(self._records))
+        return batch, self._records
+
+    def _generate(self, prompts: list[Any]) -> generated.Generated:
+        if self.rollout_func is None:
+            return generated.from_episodes(self._episodes, self.eos_token_ids[0], self._sampling.needs_candidates)
+        conditioned = [effort.condition(prompt) for effort, prompt in zip(self.batch_efforts, prompts, strict=True)]
+        with self.sampler.session():
+            result = generated.Generated(*super()._generate(conditioned))
+        generated.fill_episodes(self._episodes, prompts, result, self._sampling.stop_token_ids)
+        return result
+
+    def _calculate_rewards(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        functions = [
+            guarded(function, name, self._episodes, self.run.watch.has_scored)
+            if index < self._user_functions or self.rollout_func is not None
+            else environment_grades(name, self._episodes)
+            for index, (function, name) in enumerate(zip(self.reward_funcs, self.reward_func_names, strict=True))
+        ]
+        with overridden(self, reward_funcs=functions, environments=self.environments or self._lent_environments):
+            scores = super()._calculate_rewards(*args, **kwargs)
+        step = self.state.global_step + self.model.training
+        self._records = gather_object([Record.of(episode, step, self._prices) for episode in self._episodes])
+        scores[torch.tensor([record.ending is Ending.ENVIRONMENT_ERROR for record in self._records])] = torch.nan
+        weighted = (scores.cpu().double() * self.reward_weights.cpu().double()).numpy()
+        score(self._records, weighted, self._decisive, self.cost_penalty, self._group_size, self.args)
+        return scores
+
+    def _log_batch(self, records: list[Record]) -> None:
+        """Add our figures, and put what is trained on in place of TRL's own rewards and advantages."""
+        log = self._metrics[self._mode]
+        for name, value in metrics.reward_metrics(records, self._group_size).items():
+            log[name][-1] = value
+        figures = metrics.effort_metrics(records)
+        if self.rollout_func is None:
+            figures |= metrics.completion_metrics(records, bool(self.tools))
+            if self.model.training:
+                self.state.num_input_tokens_seen += sum(record.prompt_tokens + record.length for record in records)
+            log["num_tokens"] = [self.state.num_input_tokens_seen]
+        for name, value in figures.items():
+            log[name].append(value)
+        table = self._logs["advantages"]
+        for place in range(1, min(len(records), len(table)) + 1):
+            table[-place] = records[-place].advantage
+        for name in ("effort", "cost", "reward"):
+            self._logs["extra"][f"swe2/{name}"].extend(getattr(record, name) for record in records)
+
+    # The loss is TRL's. We only look at its log-probabilities.
+
+    def _get_per_token_logps_and_entropies(self, model: Any, *args: Any, **kwargs: Any) -> Any:
+        with positions_from_mask(self.accelerator.unwrap_model(model)):
+            result = super()._get_per_token_logps_and_entropies(model, *args, **kwargs)
+        self._latest_logprobs = result[0].detach()
+        return result
+
+    def _compute_loss(self, model: Any, inputs: Batch) -> torch.Tensor:
+        loss = super()._compute_loss(model, inputs)
+        if "sampling_per_token_logps" in inputs:
+            # Where a batch serves several steps, TRL scored it before the first, so staleness stays out of this.
+            ours = inputs.get("old_per_token_logps", self._latest_logprobs)
+            mask = inputs["completion_mask"] * inputs.get("tool_mask", 1)
+            self._guard.observe(ours, inputs["sampling_per_token_logps"], mask)
+            if self.accelerator.sync_gradients or not self.model.training:
+                for name, value in self._guard.conclude(self.state.global_step + self.model.training).items():
+                    self._metrics[self._mode][name].append(value)
+        return loss
+
+    # Modes
+
+    @contextmanager
+    def measuring(self, group_size: int) -> Iterator[None]:
+        """Inside the block, `roll_out` leaves no trace in TRL's logs, and skips the reference model."""
+        was_training = self.model.training
+        self.model.eval()
+        self.sampler.forget_sync()
+        scratch = {
+            "_metrics": {"eval": defaultdict(list)},
+            "_logs": copy.deepcopy(self._logs),
+            "num_generations": group_size,
+            "num_generations_eval": group_size,
+            "beta": 0.0,
+        }
+        # With these aligned, TRL doesn't score the batch for an importance ratio.
+        aligned = overridden(
+            self.args, gradient_accumulation_steps=self.args.steps_per_generation * self.num_iterations
+        )
+        try:
+            with overridden(self, **scratch), aligned, self.sampler.session():
+                yield
+        finally:
+            self.model.train(was_training)
+
+    @contextmanager
+    def outside_training(self) -> Iterator[None]:
+        """Between calls a user may have changed the weights, and after one no environment may stay open."""
+        if self.is_in_train:
+            yield
+            return
+        self.sampler.forget_sync()
+        try:
+            yield
+        finally:
+            self.sampler.close_environments()
+
+    @property
+    def _mode(self) -> str:
+        return "train" if self.model.training else "eval"
+
+    @property
+    def _group_size(self) -> int:
+        return self.num_generations if self.model.training else self.num_generations_eval
+
+    def _find_success_reward(self) -> int | None:
+        name, names = self.args.success_reward, self.reward_func_names
+        if name is None:
+            return None
+        if name not in names:
+            raise InputError(f"`success_reward` is `{name}`, which is no reward function. {did_you_mean(name, names)}")
+        if names.count(name) > 1 or self.reward_weights[names.index(name)] <= 0:
+            raise InputError(f"`success_reward` must name one function with a positive weight, but `{name}` doesn't.")
+        return names.index(name)
+
+
+def _checked_config(args: Any, model: Any) -> SWE2Config:
+    if args is None:
+        name = model if isinstance(model, str) else model.config.name_or_path
+        return SWE2Config(f"{name.rstrip('/').split('/')[-1] or 'model'}-SWE2")
+    if not isinstance(args, SWE2Config):
+        raise InputError(f"`args` is a {type(args).__name__}. Change it to `SWE2Config`, which takes the same fields.")
+    checks.normalize(args)  # fields may have been set since it was made
+    return args
