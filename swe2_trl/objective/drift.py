@@ -12,7 +12,9 @@ MAX_MOVE = 1.25
 # A refit whose standard error is this share of its slope moves lambda half as far as an exact one.
 HALF_TRUST_ERROR = 0.5
 # A run is checked again and again, so a change must exceed this many standard errors to raise a warning.
-WARNING_ERRORS = 3.0
+MERGE_ERRORS = 3.0
+# Two things have to fall at once here, so each faces a lower bar.
+GIVE_UP_ERRORS = 2.0
 # An effort is giving up once both its solve rate and its cost are below these shares of the base model's.
 GIVE_UP_SOLVE_RATE = 0.5
 GIVE_UP_COST = 0.7
@@ -78,10 +80,9 @@ def _gave_up(base: Point, recent: Point) -> bool:
 
     def fell(before: float, after: float, spans: tuple[Interval | None, Interval | None], share: float) -> bool:
         error = math.hypot(_error(spans[0]), max(_error(spans[1]), scale * _error(spans[0])))
-        return before > 0 and after < share * before and before - after > 2 / 3 * WARNING_ERRORS * error
+        return before > 0 and after < share * before and before - after > GIVE_UP_ERRORS * error
 
     rates, costs = (base.solve_rate_interval, recent.solve_rate_interval), (base.cost_interval, recent.cost_interval)
-    # Two things have to fall at once, so each faces a lower bar.
     return fell(base.solve_rate, recent.solve_rate, rates, GIVE_UP_SOLVE_RATE) and fell(
         base.cost, recent.cost, costs, GIVE_UP_COST
     )
@@ -93,7 +94,7 @@ def _merged(base: Frontier, recent: Frontier, cheap: str, dear: str) -> bool:
         return False
     before, after = _ratio(base, cheap, dear), _ratio(recent, cheap, dear)
     error = math.hypot(*(_error(point.cost_interval) / point.cost for point in points))
-    return after < DISTINCT_RATIO and math.log(before / after) > WARNING_ERRORS * error
+    return after < DISTINCT_RATIO and math.log(before / after) > MERGE_ERRORS * error
 
 
 def _ratio(frontier: Frontier, cheap: str, dear: str) -> float:

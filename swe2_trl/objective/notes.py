@@ -24,7 +24,7 @@ def _source(frontier: Frontier) -> Iterator[str]:
     elif frontier.source == "heuristic":
         yield (
             f"{why}, and the budget curve gives no slopes that are positive and well apart. Lambda is therefore a "
-            f"heuristic: {CAP} x solve rate / cost, divided by 1, 3, 9 and so on."
+            f"heuristic: at most {CAP} x solve rate / cost, divided by 1, 3, 9 and so on."
         )
 
 
@@ -40,8 +40,8 @@ def _shape(frontier: Frontier) -> Iterator[str]:
     alike = [pair for pair in pairs if not (frontier.distinct(*pair) or frontier.distinct(*pair[::-1]))]
     if alike:
         which = listed(points) if len(alike) == len(pairs) else "; ".join(map(listed, alike[:6]))
-        advice = ", so their lambdas are close. To part them, set `cost_penalty`" * (frontier.source == "frontier")
-        yield f"Not distinct: {which}. Their costs are not clearly {DISTINCT_RATIO} times apart{advice}."
+        advice = " If their lambdas are close, part them with `cost_penalty`." if frontier.source == "frontier" else ""
+        yield f"Not distinct: {which}. Their costs are not clearly {DISTINCT_RATIO} times apart.{advice}"
 
 
 def _slopes(frontier: Frontier) -> Iterator[str]:
@@ -57,15 +57,18 @@ def _slopes(frontier: Frontier) -> Iterator[str]:
         )
     spans = {name: point.slope_interval or (0.0, 0.0) for name, point in points.items()}
     if vague := [name for name, (low, high) in spans.items() if high > 10 * low]:
-        yield f"Lambda is uncertain by more than a factor of 10 for {listed(vague)}. Sample more tasks."
+        yield (
+            f"Lambda is uncertain by more than a factor of 10 for {listed(vague)}, and may be noise. "
+            "Sample more tasks, or set `cost_penalty`."
+        )
     kept = sorted((name for name in points if not points[name].dominated), key=lambda name: points[name].cost)
-    if inverted := [(a, b) for a, b in combinations(kept, 2) if points[a].capped and slopes[a] < slopes[b]]:
+    inverted = [(a, b) for a, b in combinations(kept, 2) if points[a].capped and slopes[a] <= slopes[b]]
+    if inverted and frontier.source == "frontier":
         cheap, dear = inverted[0]
-        if frontier.source == "frontier":
-            yield (
-                f"The cap leaves `{cheap}` with a smaller lambda than `{dear}`, which solves more for its cost, so "
-                f"training may swap them. Loosen the limits of `{cheap}`, or set `cost_penalty`."
-            )
+        yield (
+            f"The cap leaves `{cheap}` with no larger a lambda than `{dear}`, which solves as much for its cost, so "
+            f"training may merge or swap them. Loosen the limits of `{cheap}`, or set `cost_penalty`."
+        )
 
 
 def _sample(frontier: Frontier, all_tasks: int) -> Iterator[str]:

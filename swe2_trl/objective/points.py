@@ -1,7 +1,7 @@
 """A fitted frontier, and its form in JSON."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
 from typing import Any, Literal, get_args
 
@@ -114,10 +114,11 @@ def format_lambda(value: float) -> str:
 def _read_point(name: str, saved: Any) -> Point:
     try:
         known = {field.name: saved[field.name] for field in fields(Point) if field.name in saved}
-        point = Point(**{key: tuple(value) if isinstance(value, list) else value for key, value in known.items()})
+        known |= {key: tuple(value) for key, value in known.items() if isinstance(value, list)}
+        point = Point(**known)
         intervals = [span for span in (point.slope_interval, point.cost_interval, point.solve_rate_interval) if span]
         ends = [end for low, high in intervals for end in (low, high)]
-        if _finite([point.cost, point.solve_rate, point.slope or 0, *ends]):
+        if all(map(math.isfinite, [point.cost, point.solve_rate, point.slope or 0, *ends])):
             return point
     except (TypeError, ValueError):
         pass
@@ -125,7 +126,3 @@ def _read_point(name: str, saved: Any) -> Point:
         f"The frontier's point for effort {name!r} is {saved!r:.200}. Expected finite numbers for `cost` and "
         "`solve_rate`, with `slope`, `slope_interval` and `dominated`."
     )
-
-
-def _finite(values: Iterable[float]) -> bool:
-    return all(map(math.isfinite, values))

@@ -56,11 +56,18 @@ def _frontier_slopes(measured: Measured) -> np.ndarray:
 
 
 def _top_slope(measured: Measured, first: int) -> np.ndarray:
-    """The first effort's cap. Efforts that behave alike measure it again, and guard against a lucky sample."""
+    """The first effort's cap, guarded against a lucky sample.
+
+    The fallbacks put lambda right at the cap, and on few successes its margin is smaller than the noise in S / C.
+    So efforts that behave alike measure S / C again, and lambda stays under the low end of that interval.
+    """
     own = measured.caps()[:, first]
     alike = ~(measured.distinct[first] | measured.distinct[:, first])
-    shared = CAP * measured.solve_rate[:, alike].sum(axis=1) / measured.positive_cost()[:, alike].sum(axis=1)
-    return np.minimum(own, shared) if shared[0] > 0 else own
+    break_even = measured.solve_rate[:, alike].sum(axis=1) / measured.positive_cost()[:, alike].sum(axis=1)
+    if break_even[0] == 0:
+        return own
+    surely_below = measured.sample.interval(break_even)[0] / break_even[0]
+    return np.minimum(own, break_even * np.clip(surely_below, CAP / HEURISTIC_RATIO, CAP))
 
 
 def _budget_slopes(measured: Measured, order: Sequence[int], top: np.ndarray) -> np.ndarray | None:
