@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
@@ -119,8 +120,9 @@ def _effort_names(column: pd.Series) -> list[str]:
     counts = Counter(names)
     if unprintable := [name for name in counts if not name.isprintable()]:
         raise refusal(column, names.index(unprintable[0]), "Expected a name without control characters.")
-    commonest = {name.casefold(): name for name, _ in reversed(counts.most_common())}
-    return names if len(commonest) == len(counts) else [commonest[name.casefold()] for name in names]
+    key = {name: unicodedata.normalize("NFKC", name).casefold().rstrip(".") for name in counts}
+    commonest = {key[name]: name for name, _ in reversed(counts.most_common())}
+    return [commonest[key[name]] for name in names]
 
 
 def _refuse(column: pd.Series, bad: np.ndarray, advice: str) -> None:

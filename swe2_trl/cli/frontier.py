@@ -1,6 +1,7 @@
 """`swe2 frontier`: fit a frontier to saved outcomes."""
 
 import argparse
+import io
 import json
 import re
 import sys
@@ -52,6 +53,8 @@ def run(args: argparse.Namespace) -> None:
     if args.json:
         print(json.dumps(frontier.to_json(), indent=2, allow_nan=False))
     else:
+        if isinstance(sys.stdout, io.TextIOWrapper):  # An effort's name need not fit the terminal's encoding.
+            sys.stdout.reconfigure(errors="backslashreplace")
         Console().print(frontier_table(frontier, f"Frontier of {args.file}"))
 
 

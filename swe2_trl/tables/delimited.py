@@ -25,17 +25,21 @@ class Header(NamedTuple):
 
 def read_delimited(path: Path, encoding: str, columns: Sequence[str]) -> Records:
     """The rows below the header, which is the first line that names the most of `columns`."""
-    return Records("line", _rows(path, read_lines(path, encoding), columns))
-
-
-def _rows(path: Path, lines: Iterator[str], columns: Sequence[str]) -> Iterator[tuple[int, dict[str, Any]]]:
+    lines = read_lines(path, encoding)
     head = list(islice(lines, HEADER_WITHIN_LINES))
     header = _find_header(head, columns, DELIMITERS[::-1] if path.suffix.lower() == ".tsv" else DELIMITERS)
     if header is None:
-        return
+        return Records("line", iter(()))
     names = _names(header, columns, f"{path}, line {header.line}")
     padded = f"{header.delimiter} " in head[header.line - 1]
-    for number, cells in _parse(path, chain(head[header.line :], lines), header, padded):
+    parsed = _parse(path, chain(head[header.line :], lines), header, padded)
+    return Records("line", _rows(path, parsed, header, names), semicolons=header.delimiter == ";")
+
+
+def _rows(
+    path: Path, parsed: Iterator[tuple[int, list[str]]], header: Header, names: list[str]
+) -> Iterator[tuple[int, dict[str, Any]]]:
+    for number, cells in parsed:
         if not any(map(str.strip, cells)):
             continue
         if len(cells) != len(names) and (len(cells) < len(names) or any(map(str.strip, cells[len(names) :]))):

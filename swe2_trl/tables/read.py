@@ -26,10 +26,10 @@ def read_rows(path: str | os.PathLike[str], *, columns: Sequence[str] = ()) -> l
         columns: Every row must have these. They are found in any letter case or spacing, and come back as given here.
     """
     rows = []
-    with _opened(Path(path), columns, keep_others=True) as (unit, numbered):
-        for number, row in numbered:
+    with _opened(Path(path), columns, keep_others=True) as found:
+        for number, row in found.rows:
             if _deeper_than(row, records.MAX_DEPTH):
-                raise too_deep(f"{path}, {unit} {number}")
+                raise too_deep(f"{path}, {found.unit} {number}")
             rows.append(row)
     return rows
 
@@ -40,19 +40,21 @@ def read_table(path: str | os.PathLike[str], *, columns: Sequence[str] = ()) -> 
     The index gives each row's place in the file, which `numbers` and `labels` quote in their errors.
     """
     places, rows = [], list[Any]()
-    with _opened(Path(path), columns, keep_others=not columns) as (unit, numbered):
-        for number, row in numbered:
+    with _opened(Path(path), columns, keep_others=not columns) as found:
+        for number, row in found.rows:
             places.append(number)
             rows.append(tuple(map(row.__getitem__, columns)) if columns else row)
-    index = pd.Index(places, name=f"{path}, {unit}")
-    return pd.DataFrame(rows, index=index, columns=list(columns) or None, dtype=object)
+    index = pd.Index(places, name=f"{path}, {found.unit}")
+    table = pd.DataFrame(rows, index=index, columns=list(columns) or None, dtype=object)
+    table.attrs["semicolons"] = found.semicolons
+    return table
 
 
 @contextmanager
 def _opened(path: Path, columns: Sequence[str], keep_others: bool) -> Iterator[Records]:
     try:
         found = _records(path, columns, keep_others)
-        yield Records(found.unit, _checked(path, found, columns))
+        yield found._replace(rows=_checked(path, found, columns))
     except OSError as error:
         raise InputError(f"{path} can't be read: {error.strerror or error}.") from error
 
@@ -89,9 +91,7 @@ def _checked(path: Path, found: Records, columns: Sequence[str]) -> Iterator[tup
             rename = renames[keys] = {spelled: name for name, spelled in spellings.items() if spelled != name}
         yield number, {rename.get(key, key): value for key, value in row.items()} if rename else row
     if not count:
-        raise InputError(
-            f"{path} has no rows. Expected at least one" + f", with {', '.join(columns)}" * bool(columns) + "."
-        )
+        raise InputError(f"{path} has no rows. Expected at least one, with {', '.join(columns) or 'any columns'}.")
 
 
 def _deeper_than(row: dict[str, Any], limit: int) -> bool:

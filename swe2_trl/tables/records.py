@@ -15,10 +15,16 @@ MAX_DEPTH = 64
 
 
 class Records(NamedTuple):
-    """A file's rows, each with its number. `unit` says what the numbers count: "line" or "row"."""
+    """A file's rows, each with its number.
+
+    Attributes:
+        unit: What the numbers count: "line" or "row".
+        semicolons: The cells were parted by semicolons, as they are where `1.234` is more than a thousand.
+    """
 
     unit: str
     rows: Iterator[tuple[int, dict[str, Any]]]
+    semicolons: bool = False
 
 
 def plain(name: str) -> str:

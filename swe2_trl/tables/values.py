@@ -14,7 +14,8 @@ from swe2_trl.errors import InputError
 from swe2_trl.tables.records import shown
 
 MISSING = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "null", "none"})
-_PLAIN = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
+_PLAIN = {mark: re.compile(rf"[+-]?(\d+([{mark}]\d*)?|[{mark}]\d+)([eE][+-]?\d+)?") for mark in ".,"}
+_MAY_BE_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}(?!\d)")
 _CURRENCY = r"us\$|usd|eur|gbp|[$€£¥]"
 _DRESSED = re.compile(
     rf"(?P<sign>[+-]?) ?(?P<before>{_CURRENCY})? ?(?P<digits>[+-]?[\d.,](?:[\d.,' ]*[\d.,])?)(?P<exponent>e[+-]?\d+)?"
@@ -37,11 +38,12 @@ def numbers(column: pd.Series, words: Mapping[str, float] | None = None) -> np.n
     """
     values = column.to_numpy()
     kinds = set(map(type, values))
-    if kinds <= {float, type(None)} or (kinds == {str} and all(map(_PLAIN.fullmatch, values))):
+    if kinds <= {float, type(None)}:
         return values.astype(float)
+    if kinds == {str} and (plain := _plain_numbers(values)) is not None:
+        return plain
     reader = _NumberReader(column, words or {})
-    readings = [reader.read(position, value) for position, value in enumerate(values)]
-    return np.array(reader.settle(readings), dtype=float)
+    return np.array(reader.settle(reader.read_all()), dtype=float)
 
 
 def labels(column: pd.Series) -> list[str]:
@@ -59,6 +61,16 @@ def refusal(column: pd.Series, position: int, advice: str) -> InputError:
     return InputError(f"{column.index.name} {column.index[position]}: `{column.name}` is {found}. {advice}")
 
 
+def _plain_numbers(texts: np.ndarray) -> np.ndarray | None:
+    """The fast path: bare numbers with one decimal mark, which at least one of them shows to be no grouping mark."""
+    for mark, pattern in _PLAIN.items():
+        if all(map(pattern.fullmatch, texts)):
+            marked = [text for text in texts if mark in text]
+            if not marked or not all(map(_MAY_BE_GROUPED.match, marked)):
+                return np.array([float(text.replace(mark, ".")) for text in texts])
+    return None
+
+
 def _as_text(value: Any) -> str:
     if isinstance(value, float):
         return "" if math.isnan(value) else str(int(value) if value.is_integer() else value)
@@ -73,7 +85,17 @@ class _NumberReader:
         self.marks: dict[str, int] = {}
         self.currencies: set[str] = set()
 
-    def read(self, position: int, value: Any) -> float | dict[str, float]:
+    def read_all(self) -> list[float | dict[str, float]]:
+        """Each value's reading. Text that repeats, such as a verdict, is read once."""
+        known: dict[str, float | dict[str, float]] = {}
+        readings = []
+        for position, value in enumerate(self.column.to_numpy()):
+            if type(value) is str and value not in known:
+                known[value] = self._read(position, value)
+            readings.append(known[value] if type(value) is str else self._read(position, value))
+        return readings
+
+    def _read(self, position: int, value: Any) -> float | dict[str, float]:
         """The number, or else its reading under each decimal mark."""
         if type(value) in (float, Decimal) or (type(value) is int and abs(value) < 1e300):
             return float(value)
@@ -96,8 +118,9 @@ class _NumberReader:
         mark = next(iter(self.marks), None)
         for position, reading in enumerate(readings):
             if isinstance(reading, dict):
-                if mark is None and "," in self.column.iloc[position]:
-                    advice = f"That could be {reading[',']:g} or {reading['.']:g}. Write it with a point and no comma."
+                if mark is None and ("," in self.column.iloc[position] or self.column.attrs.get("semicolons")):
+                    either = " or ".join(f"{value:g}" for value in sorted(reading.values()))
+                    advice = f"That could be {either}. Leave out the grouping mark, or add a decimal place."
                     raise refusal(self.column, position, advice)
                 readings[position] = reading[mark or "."]
         return readings
