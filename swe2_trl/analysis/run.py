@@ -19,7 +19,7 @@ from swe2_trl.errors import InputError
 FORMAT = 1
 # Users may log anything they like under other names, but ours have to be numbers.
 _OUR_METRICS = ("effort/", "eval_effort/", "mismatch/", "endings/", "unscored")
-_KINDS = {dict: "an object", list: "a list", str: "a string"}
+_KINDS: dict[type, str] = {dict: "an object", list: "a list", str: "a string"}
 
 Pair = tuple[float, float]
 

@@ -62,7 +62,7 @@ def step_axis(last_step: float) -> Axis:
     return Axis(0, end, _round_ticks(0, end, Unit(), most=min(6, int(end) + 1)))
 
 
-def log_axis(values: Iterable[float], unit: Unit) -> Axis:
+def log_axis(values: Iterable[float], unit: Unit, most_ticks: int = 6) -> Axis:
     """A log axis. Exact zeros get a line of their own below the rest."""
     values = list(values)
     positive = [value for value in values if value > 0]
@@ -70,12 +70,12 @@ def log_axis(values: Iterable[float], unit: Unit) -> Axis:
         return Axis(-1, 1, {0: unit(0, 0)})
     low, high = math.floor(math.log10(min(positive))), math.ceil(math.log10(max(positive)))
     high = max(high, low + 1)
-    stride = math.ceil((high - low) / 5)
+    stride = math.ceil((high - low) / (most_ticks - 1))
     low = high - stride * math.ceil((high - low) / stride)
     powers = range(low, high + 1, stride)
     multiples = (1, 2, 5) if high - low == 1 else (1, 3) if high - low == 2 else (1,)
     marks = [m * 10.0**power for power in powers for m in multiples if m == 1 or power < high]
-    ticks = {mark: _log_label(mark, unit, plain=low >= -5 and high <= 6) for mark in marks}
+    ticks = {mark: _log_label(mark, unit, plain=low >= (-7 if unit.prefix else -4) and high <= 6) for mark in marks}
     if len(positive) < len(values):
         low -= stride
         ticks = {0: unit(0, 0)} | ticks
@@ -86,7 +86,9 @@ def log_axis(values: Iterable[float], unit: Unit) -> Axis:
 def fitting_axis(values: Iterable[float], unit: Unit, typical: Iterable[float], most_ticks: int = 6) -> Axis:
     """Linear, unless the `typical` values lie orders of magnitude apart."""
     low, high = _extent(value for value in typical if value > 0)
-    return log_axis(values, unit) if high > _LOG_RATIO * low else linear_axis(values, unit, most_ticks)
+    if high > _LOG_RATIO * low:
+        return log_axis(values, unit, most_ticks)
+    return linear_axis(values, unit, most_ticks)
 
 
 def _extent(values: Iterable[float]) -> tuple[float, float]:
@@ -115,7 +117,7 @@ def _round_ticks(start: float, end: float, unit: Unit, most: int) -> dict[float,
     decimals = max(0, -math.floor(math.log10(gap * unit.factor) + 1e-9))
     if unit.prefix == "$" and decimals == 1:
         decimals = 2
-    if decimals > 7 or gap >= 1e7:
+    if decimals > (7 if unit.prefix else 5) or gap >= 1e7:
         return {n * gap: unit.prefix + scientific(n * gap) if n else unit(0, 0) for n in counts}
     return {n * gap: unit(n * gap, decimals if n else 0) for n in counts}
 

@@ -49,7 +49,7 @@ def endings_section(runs: list[Run]) -> dict[str, Any] | None:
     shares = [(run.name, _endings(run)) for run in runs]
     metrics = [
         Metric("Cut short", "share of episodes, by cause", _cut_short, PERCENT),
-        Metric("Unscored", "share that could not be graded", _unscored, PERCENT),
+        Metric("Unscored", "share that could not be graded", _unscored, PERCENT, style="exact"),
     ]
     if not any(endings for _, endings in shares) and not any("unscored" in run.metrics for run in runs):
         return None

@@ -37,7 +37,11 @@ def _by_effort(run: Run) -> dict[str, dict[str, list[Sample]]]:
     half = (len(files) + 1) // 2
     early = _choose(files[:half][:_FILES_AT_EACH_END], run.efforts, late=False)
     late = _choose((files[half:] or files)[::-1][:_FILES_AT_EACH_END], run.efforts, late=True)
-    late = {slot: sample for slot, sample in late.items() if sample != early.get(slot)}
+    steps = [sample.facts["step"] for sample in (*early.values(), *late.values())]
+    # In a file of many steps, the first episode of a rare kind may come late, and the last one early.
+    middle = (min(steps, default=0) + max(steps, default=0)) / 2
+    early = {slot: sample for slot, sample in early.items() if sample.facts["step"] <= middle}
+    late = {slot: sample for slot, sample in late.items() if sample.facts["step"] > middle}
     seen = [effort for effort, _ in (*early, *late)]
     return {
         effort: {

@@ -18,6 +18,8 @@ class Unit:
     def __call__(self, value: float, decimals: int | None = None) -> str:
         size = abs(value) * self.factor
         decimals = self.decimals if decimals is None else decimals
+        if decimals is None and self.prefix == "$" and 1 <= size < 1000:
+            decimals = 2
         digits = _significant(size) if decimals is None else f"{size:,.{decimals}f}"
         sign = MINUS if value < 0 and digits.strip("0.") else ""
         return f"{sign}{self.prefix}{digits}{self.suffix}"
@@ -45,8 +47,8 @@ def scientific(value: float, digits: int = 3) -> str:
 
 
 def share(fraction: float) -> str:
-    """A percentage that doesn't round a rare event down to never."""
-    return "<0.1%" if 0 < fraction < 0.0005 else PERCENT(fraction)
+    """A percentage that doesn't round a rare event to never, or a common one to always."""
+    return "<0.1%" if 0 < fraction < 0.0005 else ">99.9%" if 0.9995 <= fraction < 1 else PERCENT(fraction)
 
 
 def shorten(name: str, limit: int = 18) -> str:

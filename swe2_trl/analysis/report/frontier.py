@@ -142,6 +142,10 @@ def _add_trails(figure: Figure, progress: Progress, looks: dict[str, Look]) -> N
     plane = figure.plane
     for effort, trail in progress.trails.items():
         figure.strokes.append(Stroke("trail", looks[effort], [plane.spot(point) for point in trail]))
+        # Training rollouts are other tasks than a checkpoint's, so the trail is joined to its ends, not bent to them.
+        for point, loose_end in zip(progress.pair(effort), (trail[0], trail[-1]), strict=True):
+            if point and point != loose_end:
+                figure.strokes.append(Stroke("link", looks[effort], [plane.spot(point), plane.spot(loose_end)]))
     for stage in progress.between:
         for effort, point in stage.points.items():
             tip = _tip(f"{effort}, {stage.name.lower()}", point, plane)

@@ -9,7 +9,7 @@ Spot = tuple[float, float]
 
 # The plot in pixels: on a phone, in one of several columns, and on a wide page.
 _SIZES = np.array([(280, 320), (460, 320), (900, 420)]) / 100
-_CHARACTER_WIDTH, _HALF_HEIGHT, _MARK_RADIUS = 7.2, 8, 9
+_CHARACTER_WIDTH, _HALF_HEIGHT, _MARK_RADIUS = 7.8, 8, 9
 _DISTANCES = (13, 26, 44, 64, 88)
 _DIRECTIONS = 12
 
@@ -56,7 +56,7 @@ class Labeller:
         covered = (np.minimum(taken[:, :, 1], high) - np.maximum(taken[:, :, 0], low)).clip(0).prod(axis=-1).sum()
         outside = (-low).clip(0).sum() + (high - 100 * _SIZES - 6).clip(0).sum()
         crossed = ((self._ink > low[:, None]) & (self._ink < high[:, None])).all(axis=-1).sum()
-        return float(6 * covered + 40 * outside + 2 * crossed)
+        return float(6 * covered + 40 * outside + 3 * crossed)
 
 
 def _clamp(value: float) -> float:

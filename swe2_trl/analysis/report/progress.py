@@ -5,11 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from swe2_trl.analysis.report.formats import PERCENT, REWARD, Unit
-from swe2_trl.analysis.report.smoothing import mean_between, smooth
+from swe2_trl.analysis.report.smoothing import FEWEST_TO_SMOOTH, mean_between, smooth
 from swe2_trl.analysis.run import Checkpoint, Point, Run, Series
 
 _WINDOW = 0.05  # The share of the steps that stands in for a missing checkpoint.
-_TRAIL_WIDTH = 0.09  # Both of a trail's coordinates are noisy, so it needs more smoothing than a curve.
 _TRAIL_POINTS = 40
 
 
@@ -95,7 +94,9 @@ def _averaged(name: str, curves: dict[str, tuple[Series, Series]], steps: np.nda
 
 
 def _trail(cost: Series, rate: Series) -> list[Point]:
-    cost, rate = smooth(cost, _TRAIL_WIDTH), smooth(rate, _TRAIL_WIDTH)
+    if min(len(cost.steps), len(rate.steps)) < FEWEST_TO_SMOOTH:
+        return []
+    cost, rate = smooth(cost), smooth(rate)
     rows = np.unique((np.linspace(0, 1, _TRAIL_POINTS) ** 2 * (len(cost.steps) - 1)).round().astype(int))
     rates = np.interp(cost.steps[rows], rate.steps, rate.values)
     return [Point(float(c), float(s)) for c, s in zip(cost.values[rows], rates, strict=True)]

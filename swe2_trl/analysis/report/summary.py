@@ -62,8 +62,10 @@ def _row(progress: Progress, effort: str, look: Look, unit: Unit) -> Row:
     return Row(
         effort=effort,
         look=look,
-        solve_rate=_change([point and point.solve_rate for point in pair], unit, POINTS if unit is PERCENT else unit),
-        cost=_change([point and point.cost for point in pair], USD, None),
+        solve_rate=_change(
+            [point.solve_rate if point else None for point in pair], unit, POINTS if unit is PERCENT else unit
+        ),
+        cost=_change([point.cost if point else None for point in pair], USD, None),
         reward=_change(rewards, REWARD, REWARD),
         cost_penalty=slope,
         gap_closed=frontier.gap_closed.get(effort),
