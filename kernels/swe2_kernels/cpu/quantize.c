@@ -1,4 +1,7 @@
 /* Quantize and fake-quantize, bit for bit as codec.py does. */
+#define _DEFAULT_SOURCE /* For madvise. */
+#include <sys/mman.h>
+
 #include "vector.h"
 
 enum { FLOAT32, BFLOAT16, FLOAT16 }; /* The order of formats.FLOAT_DTYPES. */
@@ -87,12 +90,25 @@ INLINE void emit_nvfp4(const Job *job, int64_t at, float inverse, float step) {
     memcpy(job->codes + at / 2, &word, sizeof word);
 }
 
+/* In each half: the maxima of a's neighbouring lanes, then those of b's. */
+INLINE __m256 pairwise_max(__m256 a, __m256 b) {
+    return _mm256_max_ps(_mm256_shuffle_ps(a, b, 0x88), _mm256_shuffle_ps(a, b, 0xDD));
+}
+
+/* Lane i is the largest lane of v[i]. */
+INLINE __m256 largest_lanes(const __m256 v[8]) {
+    __m256 low = pairwise_max(pairwise_max(v[0], v[1]), pairwise_max(v[2], v[3]));
+    __m256 high = pairwise_max(pairwise_max(v[4], v[5]), pairwise_max(v[6], v[7]));
+    return _mm256_max_ps(_mm256_permute2f128_ps(low, high, 0x20), _mm256_permute2f128_ps(low, high, 0x31));
+}
+
 /* Up to eight blocks at once, so that their divisions share one vector. */
-static AVX2 void round_nvfp4_blocks(Job job, int64_t first, int64_t count, float global_scale, uint8_t *scales) {
-    float amax[8] = {0}, inverse[8], step[8];
-    for (int64_t b = 0; b < count; b++)
-        amax[b] = largest_lane(running_amax(&job, (first + b) * NVFP4_BLOCK, NVFP4_BLOCK, ints(0)));
-    __m256 sixths = _mm256_mul_ps(_mm256_loadu_ps(amax), floats(1.0f / 6.0f));
+INLINE void round_nvfp4_blocks(Job job, int64_t first, int64_t count, float global_scale, uint8_t *scales) {
+    __m256 amax[8];
+    float inverse[8], step[8];
+    for (int64_t b = 0; b < 8; b++)
+        amax[b] = as_floats(running_amax(&job, (first + (b < count ? b : 0)) * NVFP4_BLOCK, NVFP4_BLOCK, ints(0)));
+    __m256 sixths = _mm256_mul_ps(largest_lanes(amax), floats(1.0f / 6.0f));
     Rounded scale = round_e4m3(_mm256_mul_ps(floats(global_scale), sixths));
     __m256 divisor = _mm256_mul_ps(scale.values, floats(1.0f / global_scale));
     __m256 nonzero = _mm256_cmp_ps(divisor, floats(0.0f), _CMP_GT_OQ);
@@ -118,7 +134,7 @@ INLINE void emit_fp8(const Job *job, int64_t at, float inverse, float scale) {
 }
 
 /* One row of blocks, read in memory order, which is what the prefetcher follows. */
-static AVX2 void round_fp8_band(Job job, int64_t first, int64_t rows, int64_t columns, float *scales) {
+INLINE void round_fp8_band(Job job, int64_t first, int64_t rows, int64_t columns, float *scales) {
     int64_t blocks = ceil_div(columns, FP8_BLOCK);
     for (int64_t b = 0; b < blocks; b++) scales[b] = 1e-4f;
     for (int64_t at = first; at < first + rows * columns; at += columns)
@@ -133,6 +149,37 @@ static AVX2 void round_fp8_band(Job job, int64_t first, int64_t rows, int64_t co
             for (int64_t column = b * FP8_BLOCK; column < smaller((b + 1) * FP8_BLOCK, columns); column += 8)
                 emit_fp8(&job, at + column, inverse, scale);
         }
+}
+
+typedef struct {
+    int64_t first, rows, columns;
+    const float *global_scale; /* NULL for FP8. */
+    void *scales;              /* NVFP4: all of them. FP8: this band's. */
+} Band;
+
+INLINE void round_band(Job job, Band band) {
+    if (!band.global_scale) {
+        round_fp8_band(job, band.first, band.rows, band.columns, band.scales);
+        return;
+    }
+    float global_scale = *band.global_scale;
+    int64_t block = band.first / NVFP4_BLOCK, end = block + band.rows * band.columns / NVFP4_BLOCK;
+    for (; block + 8 <= end; block += 8) round_nvfp4_blocks(job, block, 8, global_scale, band.scales);
+    if (block < end) round_nvfp4_blocks(job, block, end - block, global_scale, band.scales);
+}
+
+/* Training rounds bfloat16 at every step, so that case gets a copy of the loops with no choices left in them. */
+static AVX2 void round_any_band(Job job, Band band) {
+    if (job.dtype == BFLOAT16 && job.values) round_band((Job){job.weight, BFLOAT16, NULL, job.values}, band);
+    else round_band(job, band);
+}
+
+/* Faulting in a fresh output 4 KB at a time takes as long as rounding it. */
+static void prefer_huge_pages(void *start, int64_t bytes) {
+#ifdef MADV_HUGEPAGE
+    uintptr_t huge = 2 << 20, first = ((uintptr_t)start + huge - 1) & -huge, end = ((uintptr_t)start + bytes) & -huge;
+    if (first < end) madvise((void *)first, end - first, MADV_HUGEPAGE);
+#endif
 }
 
 static AVX2 float range_amax(Job job, int64_t at, int64_t count) {
@@ -153,17 +200,14 @@ int swe2_round(const void *weight, int64_t dtype, int64_t experts, int64_t rows,
                const float *global_scales, void *scales, uint8_t *codes, void *values, int64_t threads) {
     Job job = {weight, dtype, codes, values};
     int64_t bands = ceil_div(rows, FP8_BLOCK);
+    if (values) prefer_huge_pages(values, experts * rows * columns * (dtype == FLOAT32 ? 4 : 2));
 #pragma omp parallel for num_threads(threads) if (experts * rows * columns >= SERIAL_BELOW)
     for (int64_t band = 0; band < experts * bands; band++) {
         int64_t expert = band / bands, row = band % bands * FP8_BLOCK, height = smaller(FP8_BLOCK, rows - row);
-        int64_t first = (expert * rows + row) * columns;
-        if (!global_scales) {
-            round_fp8_band(job, first, height, columns, (float *)scales + band * ceil_div(columns, FP8_BLOCK));
-            continue;
-        }
-        int64_t end = (first + height * columns) / NVFP4_BLOCK;
-        for (int64_t block = first / NVFP4_BLOCK; block < end; block += 8)
-            round_nvfp4_blocks(job, block, smaller(8, end - block), global_scales[expert], scales);
+        Band part = {(expert * rows + row) * columns, height, columns, NULL, scales};
+        if (global_scales) part.global_scale = global_scales + expert;
+        else part.scales = (float *)scales + band * ceil_div(columns, FP8_BLOCK);
+        round_any_band(job, part);
     }
     return 0;
 }
