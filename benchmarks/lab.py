@@ -115,7 +115,11 @@ def show(results: dict[str, Any]) -> None:
     ]:
         cells = [
             f"{p['cost']:.1f}, {p['solve_rate']:.2f}"
-            + (f"; {p['gap_closed']:.2f} ({min(p['by_seed']):.2f} to {max(p['by_seed']):.2f})" if "by_seed" in p else "")
+            + (
+                f"; {p['gap_closed']:.2f} ({min(p['by_seed']):.2f} to {max(p['by_seed']):.2f})"
+                if "by_seed" in p
+                else ""
+            )
             for p in summary.values()
         ]
         table.add_row(label, *cells)
@@ -124,7 +128,7 @@ def show(results: dict[str, Any]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=400, help="of 192 rollouts each")
+    parser.add_argument("--steps", type=int, default=300, help="of 192 rollouts each")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--arms", nargs="+", choices=ARMS, default=list(ARMS))
     parser.add_argument("--jobs", type=int, default=2, help="how many runs go at once")

@@ -23,10 +23,11 @@ per_device_train_batch_size: 64
 gradient_accumulation_steps: 3
 max_completion_length: 64
 max_steps: 300
-learning_rate: 1.0e-3
+learning_rate: 2.0e-3
 warmup_steps: 10
 lr_scheduler_type: linear
 
+use_cpu: true
 bf16: false
 gradient_checkpointing: false
 dataloader_pin_memory: false

@@ -1,5 +1,6 @@
 """A vLLM engine in this process, whose weights can be replaced and checked."""
 
+import logging
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -48,7 +49,7 @@ class Engine:
         """
         self._wake("weights")
         model = self._worker.get_model()
-        with torch.no_grad(), cpu.repacking(model) if self._on_cpu else nullcontext():
+        with torch.no_grad(), _without_false_alarms(), cpu.repacking(model) if self._on_cpu else nullcontext():
             # One call for everything: vLLM restores any layer that a call leaves incomplete.
             self._worker.reload_weights(weights_iterator=to_checkpoint(self._fingerprints.record(weights)))
         if not self.llm.reset_prefix_cache():
@@ -76,6 +77,21 @@ class Engine:
                 torch.cuda.empty_cache()
             self.llm.wake_up(tags=[part])
             self._asleep.remove(part)
+
+
+@contextmanager
+def _without_false_alarms() -> Iterator[None]:
+    """vLLM warns of every layer that a reload sends nothing, such as a rotary table. The fingerprints know better."""
+    logger = logging.getLogger("vllm.model_executor.model_loader.reload.layerwise")
+
+    def keep(record: logging.LogRecord) -> bool:
+        return "Failed to load weights" not in record.msg
+
+    logger.addFilter(keep)
+    try:
+        yield
+    finally:
+        logger.removeFilter(keep)
 
 
 @contextmanager

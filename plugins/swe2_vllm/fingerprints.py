@@ -1,11 +1,12 @@
 """Checks that the engine holds the tensors that it was sent. A small update would hide under bf16's noise otherwise.
 
 A fingerprint is the sum, and the sum of squares, of a fixed sample of a tensor's values in the engine's dtype. It
-doesn't change when vLLM fuses, pads or reorders the tensor, and one changed bit in one value changes it.
+doesn't change when vLLM fuses, pads or reorders the tensor, but does if one value is off by one rounding step.
 """
 
 import re
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import torch
 from vllm.model_executor.layers.linear import LinearBase
@@ -16,37 +17,49 @@ FUSED = {"qkv_proj": ["q_proj", "k_proj", "v_proj"], "gate_up_proj": ["gate_proj
 EXPERTS = {"w13_weight": "gate_up_proj", "w2_weight": "down_proj"}
 
 
+class Held(NamedTuple):
+    """What the engine holds under one name."""
+
+    dtype: torch.dtype
+    fingerprint: torch.Tensor
+
+
 class Fingerprints:
     """Compares each of an engine's tensors with those of the same name that were last sent to it."""
 
     def __init__(self, model: torch.nn.Module, dtype: torch.dtype) -> None:
         self._model, self._dtype = model, dtype
         self._fused = FUSED | getattr(model, "packed_modules_mapping", {})
-        self._sent: dict[str, torch.Tensor] = {}
-        self._unloaded = {name: _fingerprint([sample], sample.dtype) for name, sample in self._samples()}
+        self._unloaded = self._read()
+        # For each tensor sent, its fingerprint in every dtype that the engine stores anything in.
+        self._sent: dict[str, dict[torch.dtype, torch.Tensor]] = {}
         self.watched: dict[str, list[str]] | None = None
 
     def record(self, weights: Iterable[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:
-        """Pass `weights` through, keeping a sample of each."""
+        """Pass `weights` through, keeping the fingerprint of each."""
+        dtypes = {held.dtype for held in self._unloaded.values()}
         self._sent = {}
         for name, tensor in weights:
-            self._sent[name] = _sample(tensor).to("cpu", copy=True)
+            self._sent[name] = {dtype: _fingerprint(_sample(tensor).to(dtype)) for dtype in dtypes}
             yield name, tensor
 
     def differing(self) -> list[str]:
         """The engine's tensors that don't hold what was last recorded."""
-        samples = dict(self._samples())
+        held = self._read()
         if self.watched is None:
-            self.watched = self._choose(samples)
-        return [name for name, sources in self.watched.items() if not self._agrees(samples[name], sources)]
+            self.watched = self._choose(held)
+        return [name for name, sources in self.watched.items() if not self._agrees(held[name], sources)]
 
-    def _choose(self, samples: dict[str, torch.Tensor]) -> dict[str, list[str]]:
-        """After the first load: all tensors whose sources are known, less those that vLLM stores transformed."""
+    def _choose(self, held: dict[str, Held]) -> dict[str, list[str]]:
+        """After the first load: all tensors whose sources are known, less those that vLLM stores transformed.
+
+        One that disagrees and hasn't changed was not transformed but missed, so it stays.
+        """
         return {
             name: sources
-            for name, sample in samples.items()
+            for name, now in held.items()
             if (sources := self._sources(name))
-            and (self._agrees(sample, sources) or _equal(_fingerprint([sample], sample.dtype), self._unloaded[name]))
+            and (self._agrees(now, sources) or _equal(now.fingerprint, self._unloaded[name].fingerprint))
         }
 
     def _sources(self, name: str) -> list[str]:
@@ -61,11 +74,13 @@ class Fingerprints:
             options.append([n for n in self._sent if n.endswith("embed_tokens.weight")])
         return next((names for names in options if names and all(n in self._sent for n in names)), [])
 
-    def _agrees(self, sample: torch.Tensor, sources: list[str]) -> bool:
+    def _agrees(self, held: Held, sources: list[str]) -> bool:
         if not all(name in self._sent for name in sources):
             return False
-        sent = _fingerprint([self._sent[name] for name in sources], sample.dtype)
-        return _equal(_fingerprint([sample], sample.dtype), sent)
+        return _equal(held.fingerprint, torch.stack([self._sent[name][held.dtype] for name in sources]).sum(0))
+
+    def _read(self) -> dict[str, Held]:
+        return {name: Held(sample.dtype, _fingerprint(sample)) for name, sample in self._samples()}
 
     def _samples(self) -> Iterator[tuple[str, torch.Tensor]]:
         for prefix, module in self._model.named_modules():
@@ -86,12 +101,12 @@ def _sample(tensor: torch.Tensor) -> torch.Tensor:
     return tensor[:, :COLUMNS] if tensor.ndim == 2 else tensor[-1] if tensor.ndim > 2 else tensor
 
 
-def _fingerprint(samples: list[torch.Tensor], dtype: torch.dtype) -> tuple[float, float]:
-    values = torch.cat([sample.to(dtype).flatten() for sample in samples]).double()
-    return values.sum().item(), values.square().sum().item()
+def _fingerprint(sample: torch.Tensor) -> torch.Tensor:
+    values = sample.double()
+    return torch.stack([values.sum(), values.square().sum()])
 
 
-def _equal(first: tuple[float, float], second: tuple[float, float]) -> bool:
+def _equal(first: torch.Tensor, second: torch.Tensor) -> bool:
     """Equal but for the order of additions."""
-    scale = max(first[1], second[1])
-    return abs(first[0] - second[0]) <= 1e-11 * scale**0.5 and abs(first[1] - second[1]) <= 1e-12 * scale
+    (total, squares), (other_total, other_squares) = first.tolist(), second.tolist()
+    return abs(total - other_total) <= 1e-11 * squares**0.5 and abs(squares - other_squares) <= 1e-12 * squares

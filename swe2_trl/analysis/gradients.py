@@ -124,7 +124,9 @@ def summarize(estimates: np.ndarray, lengths: list[int], squared_norms: list[flo
         correlation=float(np.corrcoef(lengths, squared_norms)[0, 1]) if varies else None,
         variance=dict(zip(BASELINES, variances[:, 0].tolist(), strict=True)),
         relative_variance=dict(zip(BASELINES, ratios[:, 0].tolist(), strict=True)),
-        relative_variance_interval=dict(zip(BASELINES, np.quantile(ratios, [0.025, 0.975], 1).T.tolist(), strict=True)),
+        relative_variance_interval=dict(
+            zip(BASELINES, np.quantile(ratios, [0.025, 0.975], 1).T.tolist(), strict=True)
+        ),
     )
 
 

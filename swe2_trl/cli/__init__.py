@@ -27,3 +27,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (InputError, SyncError) as error:
         print(f"swe2: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        print("swe2: interrupted", file=sys.stderr)
+        return 130

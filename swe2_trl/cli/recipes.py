@@ -20,7 +20,9 @@ def add_parser(commands: Any) -> None:
     _add(commands, "doctor", _doctor, "Check the install, and a recipe, without training", needs_config=False)
 
 
-def _add(commands: Any, name: str, run: Any, summary: str, prints_result: bool = True, needs_config: bool = True) -> Any:
+def _add(
+    commands: Any, name: str, run: Any, summary: str, prints_result: bool = True, needs_config: bool = True
+) -> Any:
     parser = commands.add_parser(name, help=summary, description=f"{summary}.", epilog=OVERRIDES, allow_abbrev=False)
     parser.add_argument("--config", required=needs_config, help="a recipe's YAML file, or a shipped recipe's name")
     if prints_result:

@@ -48,7 +48,8 @@ class Effort:
 def append_text(message: Message, text: str) -> Message:
     """A copy of `message` that ends with `text`, whether its content is a string or a list of parts."""
     content = message.get("content") or ""
-    return {**message, "content": content + ([{"type": "text", "text": text}] if isinstance(content, list) else text)}
+    longer = [*content, {"type": "text", "text": text}] if isinstance(content, list) else content + text
+    return {**message, "content": longer}
 
 
 def parse_efforts(setting: Any) -> dict[str, Effort]:

@@ -16,6 +16,7 @@ from swe2_trl.recipe.settings import Recipe
 from swe2_trl.recipe.tasks import Tasks, load_tasks
 from swe2_trl.serving import EFFORTS_FILE, load_efforts
 from swe2_trl.trainer.data import check_datasets
+from swe2_trl.trainer.folder import check_writable
 from swe2_trl.trainer.trainer import SWE2Trainer
 
 
@@ -42,9 +43,11 @@ def build_trainer(recipe: Recipe, checkpoint: Path | None = None) -> SWE2Trainer
         model, extra = model_source(recipe), {"peft_config": get_peft_config(recipe.model)}
     else:
         model, extra = _load_checkpoint(recipe, checkpoint), {}
-    trainer = SWE2Trainer(
-        model, args=args, quantization_config=get_quantization_config(recipe.model), **vars(tasks), **extra
-    )
+    try:
+        quantization = get_quantization_config(recipe.model)
+        trainer = SWE2Trainer(model, args=args, quantization_config=quantization, **vars(tasks), **extra)
+    except (ValueError, ImportError) as error:  # the refusals of TRL, PEFT and vLLM too
+        raise InputError(f"{recipe.path}: {error}") from error
     if recipe.data.dataset_name == "lab" and not recipe.data.reward_funcs and knows_best(parse_prices(args.cost)):
         trainer.run.oracle = compare_with_best
     if not args.disable_tqdm:
@@ -56,6 +59,7 @@ def build_trainer(recipe: Recipe, checkpoint: Path | None = None) -> SWE2Trainer
 
 def checked_tasks(recipe: Recipe) -> Tasks:
     """Checked before the model is fetched or built, which can take long."""
+    check_writable(Path(recipe.args.output_dir))
     tasks = load_tasks(recipe.data, recipe.path.parent)
     has_environment = tasks.environment_factory is not None
     check_datasets(tasks.train_dataset, tasks.eval_dataset, recipe.args, has_environment, bool(tasks.tools))

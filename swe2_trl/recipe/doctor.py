@@ -4,7 +4,6 @@ import os
 import platform
 from collections.abc import Iterator, Sequence
 from importlib import metadata
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from packaging.requirements import Requirement
@@ -37,8 +36,7 @@ def examine(config: str | None, overrides: Sequence[str] = ()) -> list[Finding]:
     if any(finding.status == "error" for finding in findings):
         return findings
     try:
-        for finding in _recipe(config, overrides) if config else ():
-            findings.append(finding)
+        findings.extend(_recipe(config, overrides) if config else ())
     except InputError as error:
         findings.append(Finding("recipe", "error", str(error)))
     return [*findings, _hardware()]
@@ -98,7 +96,6 @@ def _recipe(config: str, overrides: Sequence[str]) -> Iterator[Finding]:
     tasks = checked_tasks(recipe)
     yield Finding("tasks", "ok", f"{_count(tasks.train_dataset)} to train on, {_count(tasks.eval_dataset)} held out")
     yield _model(recipe, tasks)
-    yield _output(Path(args.output_dir))
 
 
 def _model(recipe: "Recipe", tasks: "Tasks") -> Finding:
@@ -131,13 +128,6 @@ def _model(recipe: "Recipe", tasks: "Tasks") -> Finding:
 
     check_efforts(list(parse_efforts(args.efforts).values()), args, None if tasks.rollout_func else render, has_tools)
     return Finding("model", "ok", f"{name}; its prompts or limits tell the efforts apart")
-
-
-def _output(folder: Path) -> Finding:
-    nearest = next(path for path in (folder.resolve(), *folder.resolve().parents) if path.exists())
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-        return Finding("output", "error", f"Can't write to {folder}. Change `output_dir`.")
-    return Finding("output", "ok", str(folder))
 
 
 def _count(dataset: Any) -> str:

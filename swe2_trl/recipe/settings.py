@@ -1,7 +1,7 @@
 """Turns a recipe's settings and the command line's overrides into configs, with TRL's own parser."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -9,34 +9,30 @@ from trl import ModelConfig, TrlParser
 
 from swe2_trl.errors import InputError
 from swe2_trl.trainer.checks import refuse_unknown
-from swe2_trl.trainer.config import SWE2Config
-
-
-def _setting(help: str, default: Any = None) -> Any:
-    return field(default=default, metadata={"help": help})
+from swe2_trl.trainer.config import SWE2Config, setting
 
 
 @dataclass
 class DataConfig:
     """A recipe's tasks and rewards. Code is named as `package.module:name` or `file.py:name`."""
 
-    dataset_name: str | None = _setting("A Hub dataset, a local file or folder, 'lab' or 'reasoning-gym'.")
-    dataset_config: str | None = _setting("The Hub dataset's configuration.")
-    dataset_train_split: str = _setting("The split to train on.", "train")
-    dataset_test_split: str | None = _setting(
-        "The held-out split. By default 'test' or 'validation', if there is one."
+    dataset_name: str | None = setting(None, "A Hub dataset, a local file or folder, 'lab' or 'reasoning-gym'.")
+    dataset_config: str | None = setting(None, "The Hub dataset's configuration.")
+    dataset_train_split: str = setting("train", "The split to train on.")
+    dataset_test_split: str | None = setting(
+        None, "The held-out split. By default 'test' or 'validation', if there is one."
     )
-    dataset_streaming: bool = _setting("Whether to stream a Hub dataset.", False)
-    eval_dataset_name: str | None = _setting("Held-out tasks, if they are in a dataset or a file of their own.")
-    held_out_tasks: int | None = _setting("Hold this many training tasks out, if there are no others.")
-    generated_tasks: int = _setting("How many tasks 'lab' and 'reasoning-gym' draw.", 20_000)
-    gym_tasks: dict | str | None = _setting("For 'reasoning-gym': each generator's name, with its options.")
-    prompt_column: str = _setting("The column that holds the prompt.", "prompt")
-    chat_prompts: bool = _setting("Whether to send a text prompt as a user's message.", False)
-    reward_funcs: list[str] | None = _setting("Reward functions.")
-    tools: list[str] | None = _setting("Tools.")
-    environment_factory: str | None = _setting("An environment class or factory, or a dict of them.")
-    rollout_func: str | None = _setting("A function that replaces the agent loop.")
+    dataset_streaming: bool = setting(False, "Whether to stream a Hub dataset.")
+    eval_dataset_name: str | None = setting(None, "Held-out tasks, if they are in a dataset or a file of their own.")
+    held_out_tasks: int | None = setting(None, "Hold this many training tasks out, if there are no others.")
+    generated_tasks: int = setting(20_000, "How many tasks 'lab' and 'reasoning-gym' draw.")
+    gym_tasks: dict | str | None = setting(None, "For 'reasoning-gym': each generator's name, with its options.")
+    prompt_column: str = setting("prompt", "The column that holds the prompt.")
+    chat_prompts: bool = setting(False, "Whether to send a text prompt as a user's message.")
+    reward_funcs: list[str] | None = setting(None, "Reward functions.")
+    tools: list[str] | None = setting(None, "Tools.")
+    environment_factory: str | None = setting(None, "An environment class or factory, or a dict of them.")
+    rollout_func: str | None = setting(None, "A function that replaces the agent loop.")
 
 
 @dataclass(frozen=True)

@@ -51,29 +51,43 @@ def load_tasks(data: DataConfig, folder: Path) -> Tasks:
 
 
 def _datasets(data: DataConfig, folder: Path) -> Tasks:
-    count = whole_number(data.generated_tasks, "generated_tasks")
-    if data.dataset_name == "lab":
-        train, held_out = lab_tasks("train", count), lab_tasks("held-out", data.held_out_tasks or LAB_HELD_OUT_TASKS)
-        return Tasks(Dataset.from_list(train), Dataset.from_list(held_out), environment_factory=LabEnvironment)
-    if data.dataset_name == "reasoning-gym":
-        kinds = parse_yaml(data.gym_tasks, "`gym_tasks`") if isinstance(data.gym_tasks, str) else data.gym_tasks
-        if not isinstance(kinds, dict) or not kinds:
-            raise InputError("reasoning-gym needs `gym_tasks`, such as `gym_tasks: {chain_sum: {max_terms: 3}}`.")
-        gym = ReasoningGym(kinds, count)
-        return Tasks(Dataset.from_list(gym.rows()), reward_funcs=[gym.solved])
+    if data.dataset_name in GENERATORS:
+        return GENERATORS[data.dataset_name](data, whole_number(data.generated_tasks, "generated_tasks"))
     if data.dataset_name is None:
         if data.environment_factory is None:
             raise InputError("The recipe has no tasks. Set `dataset_name` to a Hub dataset or a local file.")
         return Tasks()
     splits = _splits(data.dataset_name, data, folder)
-    train, held_out = _choose(splits, data.dataset_train_split, data.dataset_name), None
+    train = _choose(splits, data.dataset_train_split, data.dataset_name)
     if data.eval_dataset_name is not None:
         splits = _splits(data.eval_dataset_name, data, folder)
-        held_out = next(iter(splits.values())) if len(splits) == 1 else None
-    test_split = data.dataset_test_split or next((name for name in ("test", "validation") if name in splits), None)
-    if held_out is None and (test_split or data.eval_dataset_name):
-        held_out = _choose(splits, test_split or "test", data.eval_dataset_name or data.dataset_name)
+    held_out = _held_out_split(splits, data)
     return Tasks(_with_prompts(train, data), None if held_out is None else _with_prompts(held_out, data))
+
+
+def _lab(data: DataConfig, count: int) -> Tasks:
+    train, held_out = lab_tasks("train", count), lab_tasks("held-out", data.held_out_tasks or LAB_HELD_OUT_TASKS)
+    return Tasks(Dataset.from_list(train), Dataset.from_list(held_out), environment_factory=LabEnvironment)
+
+
+def _reasoning_gym(data: DataConfig, count: int) -> Tasks:
+    kinds = parse_yaml(data.gym_tasks, "`gym_tasks`") if isinstance(data.gym_tasks, str) else data.gym_tasks
+    if not isinstance(kinds, dict) or not kinds:
+        raise InputError("reasoning-gym needs `gym_tasks`, such as `gym_tasks: {chain_sum: {max_terms: 3}}`.")
+    gym = ReasoningGym(kinds, count)
+    return Tasks(Dataset.from_list(gym.rows()), reward_funcs=[gym.solved])
+
+
+GENERATORS = {"lab": _lab, "reasoning-gym": _reasoning_gym}
+
+
+def _held_out_split(splits: dict[str, Any], data: DataConfig) -> Any:
+    if data.eval_dataset_name is not None and len(splits) == 1:
+        return next(iter(splits.values()))
+    split = data.dataset_test_split or next((name for name in ("test", "validation") if name in splits), None)
+    if split is None and data.eval_dataset_name is None:
+        return None
+    return _choose(splits, split or "test", data.eval_dataset_name or str(data.dataset_name))
 
 
 def _splits(name: str, data: DataConfig, folder: Path) -> dict[str, Any]:

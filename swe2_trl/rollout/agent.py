@@ -113,7 +113,7 @@ class Agent:
         episode.logprobs += turn.logprobs
         episode.candidates += turn.candidates or []
         if isinstance(episode.prompt, str):
-            message = {"role": "assistant", "content": self.chat.decode(turn.token_ids)}
+            message: Message = {"role": "assistant", "content": self.chat.decode(turn.token_ids)}
         else:
             message = self.chat.parse_turn(turn.token_ids, prefix, self.toolbox.schemas)
         episode.replies.append(message)

@@ -1,6 +1,6 @@
 """Drives many episodes at once: each advances as soon as its own turn is sampled or its own tool returns."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
 from swe2_trl.rollout.backends import Backend, Request
@@ -10,14 +10,15 @@ from swe2_trl.rollout.workers import Call, Workers
 Play = Generator[Request | Call, Any, None]
 
 
-def drive(plays: Sequence[Play], backend: Backend, workers: Workers) -> None:
-    """Run every play to its end. The backend must be in a session."""
+def drive(plays: Sequence[Play], backend: Backend, workers: Workers, on_end: Callable[[], object]) -> None:
+    """Run every play to its end, and call `on_end` as each gets there. The backend must be in a session."""
 
     def advance(key: int, answer: Any) -> None:
         try:
             need = plays[key].send(answer)
         except StopIteration:
             backend.release(key)
+            on_end()
             return
         if isinstance(need, Request):
             backend.submit(key, need)

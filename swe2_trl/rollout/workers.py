@@ -70,7 +70,7 @@ class Workers:
 
     def collect(self, wait: bool) -> list[tuple[int, Outcome]]:
         """The calls that have ended. With `wait`, block until one ends or its time runs out."""
-        ended = []
+        ended: list[tuple[int, Outcome]] = []
         while self._running:
             until_deadline = max(next(iter(self._running)).deadline - time.monotonic(), 0.0)
             try:

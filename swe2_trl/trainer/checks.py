@@ -73,8 +73,11 @@ def normalize(config: "SWE2Config") -> None:
         _refuse_objective_breakers(config)
 
 
-def warn_about_weights(config: "SWE2Config") -> None:
-    """Warn of settings that are allowed, but weigh differently here than a TRL user expects."""
+def warn_about_surprises(config: "SWE2Config") -> None:
+    """Warn of settings that are allowed, but act differently here than a TRL user expects."""
+    for name in ("use_transformers_continuous_batching", "cache_implementation"):
+        if getattr(config, name):
+            warnings.warn(f"`{name}` has no effect: the backend batches and caches by itself.", stacklevel=4)
     bonuses = [name for name in ("beta", "entropy_coef", "use_adaptive_entropy") if getattr(config, name)]
     if bonuses and config.scale_rewards == "none":
         warnings.warn(

@@ -8,7 +8,8 @@ from trl import GRPOConfig
 from swe2_trl.trainer import checks
 
 
-def _setting(default: Any, help: str) -> Any:
+def setting(default: Any, help: str) -> Any:
+    """A dataclass field that the command line can describe."""
     return field(default=default, metadata={"help": help})
 
 
@@ -74,39 +75,39 @@ class SWE2Config(GRPOConfig):
     """
 
     # TRL's fields, with other defaults
-    scale_rewards: str = _setting("none", "'none', or 'batch' to divide advantages by the batch's deviation.")
-    vllm_importance_sampling_mode: str = _setting("token_truncate", "How the sampler's mismatch is corrected.")
-    router_aux_loss_coef: float | None = _setting(0.0, "Weight of an MoE router's load-balancing loss.")
-    disable_dropout: bool = _setting(True, "Whether to turn dropout off, so that trainer and sampler agree.")
+    scale_rewards: str = setting("none", "'none', or 'batch' to divide advantages by the batch's deviation.")
+    vllm_importance_sampling_mode: str = setting("token_truncate", "How the sampler's mismatch is corrected.")
+    router_aux_loss_coef: float | None = setting(0.0, "Weight of an MoE router's load-balancing loss.")
+    disable_dropout: bool = setting(True, "Whether to turn dropout off, so that trainer and sampler agree.")
 
-    efforts: dict | str | None = _setting(None, "Effort name -> its prompt, template arguments and limits.")
-    cost: dict | str | None = _setting(None, "The prices of tokens and of time.")
-    cost_penalty: dict | str | None = _setting("auto", "'auto', effort -> lambda, a number, or a frontier.json.")
-    success_reward: str | None = _setting(None, "The name of the reward function that means 'solved'.")
-    baseline: str = _setting("length_weighted", "'length_weighted', 'mean' or 'leave_one_out'.")
-    strict_objective: bool = _setting(True, "Whether to refuse settings that make reward non-linear in cost.")
+    efforts: dict | str | None = setting(None, "Effort name -> its prompt, template arguments and limits.")
+    cost: dict | str | None = setting(None, "The prices of tokens and of time.")
+    cost_penalty: dict | str | None = setting("auto", "'auto', effort -> lambda, a number, or a frontier.json.")
+    success_reward: str | None = setting(None, "The name of the reward function that means 'solved'.")
+    baseline: str = setting("length_weighted", "'length_weighted', 'mean' or 'leave_one_out'.")
+    strict_objective: bool = setting(True, "Whether to refuse settings that make reward non-linear in cost.")
 
-    calibration_tasks: int = _setting(128, "How many tasks are sampled at every effort to measure the frontier.")
-    calibration_generations: int = _setting(4, "How many times each is sampled at each effort.")
-    calibration_split: str = _setting("auto", "'auto' takes them from the evaluation set if there is one; 'train'.")
-    final_eval: bool = _setting(True, "Whether to measure the frontier after training.")
-    recalibrate_steps: int | None = _setting(None, "Refit lambda from the training rollouts this often.")
+    calibration_tasks: int = setting(128, "How many tasks are sampled at every effort to measure the frontier.")
+    calibration_generations: int = setting(4, "How many times each is sampled at each effort.")
+    calibration_split: str = setting("auto", "'auto' takes them from the evaluation set if there is one; 'train'.")
+    final_eval: bool = setting(True, "Whether to measure the frontier after training.")
+    recalibrate_steps: int | None = setting(None, "Refit lambda from the training rollouts this often.")
 
-    backend: str | None = _setting(None, "'transformers', 'vllm' or a registered name. Follows use_vllm if unset.")
-    engine_kwargs: dict | str | None = _setting(None, "Passed to vLLM as they are.")
-    max_mismatch_kl: float | None = _setting(None, "Stop if sampler and trainer differ by more than this.")
-    tool_timeout_seconds: float = _setting(600.0, "The time limit of one tool call, reset or get_reward.")
-    max_tool_output_chars: int = _setting(200_000, "A longer tool result ends its episode.")
-    tool_threads: int = _setting(64, "How many plain tools run at once. 0 runs them on the main thread.")
-    on_tool_error: str = _setting("end", "When a tool raises: 'end' the episode, or 'show' the model the message.")
+    backend: str | None = setting(None, "'transformers', 'vllm' or a registered name. Follows use_vllm if unset.")
+    engine_kwargs: dict | str | None = setting(None, "Passed to vLLM as they are.")
+    max_mismatch_kl: float | None = setting(None, "Stop if sampler and trainer differ by more than this.")
+    tool_timeout_seconds: float = setting(600.0, "The time limit of one tool call, reset or get_reward.")
+    max_tool_output_chars: int = setting(200_000, "A longer tool result ends its episode.")
+    tool_threads: int = setting(64, "How many plain tools run at once. 0 runs them on the main thread.")
+    on_tool_error: str = setting("end", "When a tool raises: 'end' the episode, or 'show' the model the message.")
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "SWE2Config":
         # A subclass that brings its own `__init__` may take more than its fields.
         if "__dataclass_fields__" in vars(cls):
-            checks.refuse_unknown(kwargs, [setting.name for setting in fields(cls)])
+            checks.refuse_unknown(kwargs, [known.name for known in fields(cls)])
         return super().__new__(cls)
 
     def __post_init__(self) -> None:
         checks.normalize(self)
         super().__post_init__()
-        checks.warn_about_weights(self)
+        checks.warn_about_surprises(self)

@@ -11,10 +11,17 @@ from typing import Any
 
 from trl.trainer.utils import redact_secrets
 
+from swe2_trl.errors import InputError
 from swe2_trl.files import write_json, write_text
 from swe2_trl.trainer.records import Record
 
 RECORDS = ("rollouts", "measurements", "metrics.jsonl", "frontier.json", "run.json", "report.html", "efforts.json")
+
+
+def check_writable(folder: Path) -> None:
+    nearest = next(path for path in (folder.absolute(), *folder.absolute().parents) if os.path.exists(path))
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise InputError(f"Can't write to {folder}, since {nearest} is not a writable folder. Change `output_dir`.")
 
 
 class RunFolder:

@@ -1,7 +1,7 @@
 """Compares the sampler's log-probabilities with the trainer's at every step, before the optimizer moves."""
 
 import logging
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -10,6 +10,9 @@ from accelerate.utils import gather_object
 from swe2_trl.errors import SyncError
 from swe2_trl.rollout.sampling import Sampling
 from swe2_trl.trainer.distribution import why_irreproducible
+
+if TYPE_CHECKING:
+    from swe2_trl.trainer.trainer import SWE2Trainer
 
 logger = logging.getLogger(__name__)
 
@@ -22,10 +25,10 @@ QUANTIZED_KL = 0.5
 class MismatchGuard:
     """Logs `mismatch/kl`, and stops the run at a gap that precision can't explain.
 
-    The verdict goes by the median episode, since an MoE router that flips on a rounding error moves a few tokens a lot.
+    The verdict goes by the median episode, since a router that flips on a rounding error moves a few tokens a lot.
     """
 
-    def __init__(self, trainer: Any, sampling: Sampling) -> None:
+    def __init__(self, trainer: "SWE2Trainer", sampling: Sampling) -> None:
         self._limit = trainer.args.max_mismatch_kl or _default_limit(trainer)
         self._has_engine = trainer.sampler.backend.has_own_weights
         self._excuse = why_irreproducible(sampling) or _excuse(trainer)
@@ -71,7 +74,7 @@ class MismatchGuard:
         )
 
 
-def _default_limit(trainer: Any) -> float:
+def _default_limit(trainer: "SWE2Trainer") -> float:
     args, engine = trainer.args, trainer.args.engine_kwargs or {}
     if engine.get("quantization") or engine.get("kv_cache_dtype", "auto") != "auto":
         return QUANTIZED_KL
@@ -85,7 +88,7 @@ def _default_limit(trainer: Any) -> float:
     return FULL_PRECISION_KL if exact else HALF_PRECISION_KL
 
 
-def _excuse(trainer: Any) -> str | None:
+def _excuse(trainer: "SWE2Trainer") -> str | None:
     """A reason other than a fault for which the two sides may differ."""
     if trainer.rollout_func is not None:
         return "your `rollout_func` may return other tokens or log-probabilities than the ones that were sampled."

@@ -14,6 +14,7 @@ from swe2_trl.objective.frontier import Frontier, fit_frontier
 from swe2_trl.rollout.episode import Episode, Row
 from swe2_trl.trainer.data import new_episode, sample_tasks
 from swe2_trl.trainer.records import Record, outcomes_of
+from swe2_trl.trainer.seams import overridden
 
 if TYPE_CHECKING:
     from swe2_trl.trainer.trainer import SWE2Trainer
@@ -69,6 +70,7 @@ def sample_groups(
     hidden = trainer.args.disable_tqdm or not trainer.accelerator.is_main_process
     with (
         tqdm(total=len(groups) * group_size, desc=label, unit=" episodes", disable=hidden) as progress,
+        overridden(trainer.sampler, on_episode_end=lambda: progress.update(min(ranks, progress.total - progress.n))),
         trainer.measuring(group_size),
     ):
         for start in range(0, len(groups), per_batch):
@@ -81,5 +83,5 @@ def sample_groups(
                 for member in range(group_size)
             ]
             records = [record for record in trainer.roll_out(episodes)[1] if record.group_id < len(groups)]
-            progress.update(len(records))
+            progress.update(start * group_size + len(records) - progress.n)
             yield episodes, records

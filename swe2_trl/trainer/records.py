@@ -110,7 +110,7 @@ def score(
 
 
 def _normalized_sum(scores: Floats, charges: Floats, unscored: Any, group_size: int, args: "SWE2Config") -> Floats:
-    """TRL's `normalize_then_sum`, with the cost penalty as one more objective. Only `strict_objective=False` gets here."""
+    """TRL's `normalize_then_sum`, with the cost penalty as one more objective. It needs `strict_objective=False`."""
     weights = np.ones(scores.shape[1] + 1)
     weights[: len(args.reward_weights or ())] = np.abs(args.reward_weights or ())
     objectives = np.where(unscored, np.nan, np.vstack([scores.T, charges])).reshape(len(weights), -1, group_size)

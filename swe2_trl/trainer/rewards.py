@@ -1,6 +1,6 @@
 """Calls a user's reward functions so that one episode which breaks them doesn't stop the step."""
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from torch import nn
@@ -11,6 +11,7 @@ from swe2_trl.errors import EnvironmentFailure
 from swe2_trl.rollout.episode import Ending, Episode
 
 Scores = list[float | None]
+Grade = Callable[[dict[str, Any]], Awaitable[Scores]]
 
 
 def guarded(function: Any, name: str, episodes: Sequence[Episode], trusted: bool) -> Any:
@@ -20,34 +21,28 @@ def guarded(function: Any, name: str, episodes: Sequence[Episode], trusted: bool
     """
     if isinstance(function, nn.Module):
         return function
+    is_async = is_async_callable(function)
 
-    def call(**arguments: Any) -> Scores:
-        attempts = _attempts(arguments, name, episodes, trusted)
-        answer = None
-        while True:
-            try:
-                wanted = attempts.send(answer)
-            except StopIteration as done:
-                return done.value
-            try:
-                answer = list(function(**wanted))
-            except Exception as error:
-                answer = error
+    async def grade(arguments: dict[str, Any]) -> Scores:
+        return list(await function(**arguments) if is_async else function(**arguments))
 
     async def call_async(**arguments: Any) -> Scores:
-        attempts = _attempts(arguments, name, episodes, trusted)
-        answer = None
-        while True:
-            try:
-                wanted = attempts.send(answer)
-            except StopIteration as done:
-                return done.value
-            try:
-                answer = list(await function(**wanted))
-            except Exception as error:
-                answer = error
+        try:
+            return await grade(arguments)
+        except Exception:
+            scores, bugs = await _one_by_one(grade, arguments, name, episodes)
+            if bugs == len(episodes) and not trusted:
+                raise
+            return scores
 
-    return call_async if is_async_callable(function) else call
+    def call(**arguments: Any) -> Scores:
+        try:
+            call_async(**arguments).send(None)  # around a plain function, the coroutine never has to wait
+        except StopIteration as done:
+            return done.value
+        raise AssertionError("unreachable")
+
+    return call_async if is_async else call
 
 
 def environment_grades(class_name: str, episodes: Sequence[Episode]) -> Callable[..., Scores]:
@@ -60,26 +55,20 @@ def environment_grades(class_name: str, episodes: Sequence[Episode]) -> Callable
     return grades
 
 
-def _attempts(
-    arguments: dict[str, Any], name: str, episodes: Sequence[Episode], trusted: bool
-) -> Generator[dict[str, Any], Any, Scores]:
-    """Yields the arguments of each call to make, and is sent its scores or its exception."""
-    whole = yield arguments
-    if not isinstance(whole, Exception):
-        return whole
-    scores: Scores = []
+async def _one_by_one(
+    grade: Grade, arguments: dict[str, Any], name: str, episodes: Sequence[Episode]
+) -> tuple[Scores, int]:
+    """Each episode's score, and how many raised something other than `EnvironmentFailure`."""
+    scores: Scores = [None] * len(episodes)
     bugs = 0
     for index, episode in enumerate(episodes):
         if episode.ending is Ending.ENVIRONMENT_ERROR:
-            scores.append(None)
             continue
         alone = {key: [value[index]] if isinstance(value, list) else value for key, value in arguments.items()}
-        answer = yield alone | {"log_extra": lambda *_, **__: None}
-        if isinstance(answer, Exception):
-            episode.end(Ending.ENVIRONMENT_ERROR, f"{name} raised {describe(answer)}")
-            bugs += not isinstance(answer, EnvironmentFailure)
-            answer = [None]
-        scores += answer
-    if bugs == len(episodes) and not trusted:
-        raise whole
-    return scores
+        try:
+            # A column of the completions table needs a value for every episode, or none.
+            (scores[index],) = await grade(alone | {"log_extra": lambda *_, **__: None})
+        except Exception as error:
+            episode.end(Ending.ENVIRONMENT_ERROR, f"{name} raised {describe(error)}")
+            bugs += not isinstance(error, EnvironmentFailure)
+    return scores, bugs

@@ -32,6 +32,8 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 STATE_FILE = "swe2_state.json"
+# With few groups a step, recalibration waits until each effort has had this many, to tell the efforts apart.
+GROUPS_PER_REFIT = 16
 
 
 class Oracle(Protocol):
@@ -59,13 +61,16 @@ class Run(TrainerCallback):
 
     # Before training
 
-    def prepare(self, checkpoint: str | Path | bool | None) -> None:
+    def prepare(self, resume: str | Path | bool | None) -> None:
         """Called as `train` starts. A resumed run takes lambda from its checkpoint, and does not calibrate again."""
-        if checkpoint is True:
-            checkpoint = get_last_checkpoint(self._args.output_dir)
-        self._resumed = bool(checkpoint)
-        if not checkpoint:
+        self._resumed = bool(resume)
+        if not resume:
             return
+        checkpoint = (
+            resume if resume is not True else self.folder.path.is_dir() and get_last_checkpoint(self.folder.path)
+        )
+        if not checkpoint:
+            raise InputError(f"{self.folder.path} has no checkpoint to resume from. Unset `resume_from_checkpoint`.")
         path = Path(checkpoint) / STATE_FILE
         if not path.exists():
             raise InputError(
@@ -125,8 +130,7 @@ class Run(TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         due = args.recalibrate_steps and state.global_step % args.recalibrate_steps == 0
-        # With few groups a step, the window goes on filling until it can tell the efforts apart.
-        if due and self.cost_penalty and self._recent.groups_per_effort >= 16:
+        if due and self.cost_penalty and self._recent.groups_per_effort >= GROUPS_PER_REFIT:
             self.cost_penalty = smooth_penalty(self.cost_penalty, self._recent.take_frontier())
 
     def on_log(

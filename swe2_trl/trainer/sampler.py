@@ -4,7 +4,7 @@ import asyncio
 import functools
 import math
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -49,6 +49,7 @@ class Sampler:
         self.backend = backend_class(trainer, sampling)
         self._synced_step: int | None = None
         self._in_session = False
+        self.on_episode_end: Callable[[], object] = lambda: None
         self._limits = Limits(
             self.backend.context_tokens,
             args.max_completion_length or math.inf,
@@ -61,7 +62,7 @@ class Sampler:
         """Play each episode to its end, with the current weights."""
         plays = [Agent(*pair, self.chat, self._limits).play() for pair in zip(episodes, toolboxes, strict=True)]
         with self.session():
-            drive(plays, self.backend, self._workers)
+            drive(plays, self.backend, self._workers, self.on_episode_end)
 
     @contextmanager
     def session(self) -> Iterator[None]:

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import json
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -33,6 +34,21 @@ def overridden(owner: Any, **attributes: Any) -> Iterator[None]:
         yield
     finally:
         vars(owner).update(before)
+
+
+@contextmanager
+def without_episode_dumps() -> Iterator[None]:
+    """TRL logs a whole unscored episode at every step, secrets included. We warn once, and keep count."""
+    logger = logging.getLogger("trl.trainer.grpo_trainer")
+
+    def keep(record: logging.LogRecord) -> bool:
+        return "All reward functions returned None" not in str(record.msg)
+
+    logger.addFilter(keep)
+    try:
+        yield
+    finally:
+        logger.removeFilter(keep)
 
 
 def log_probability(trainer: Any, episode: Episode) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""`SWE2Trainer`. TRL keeps the loss, the optimizer, checkpoints and distribution; we give it episodes and advantages."""
+"""`SWE2Trainer`. TRL keeps the loss, the optimizer, checkpoints and distribution. We supply episodes and rewards."""
 
 import copy
 import logging
@@ -29,7 +29,7 @@ from swe2_trl.trainer.records import Record, score
 from swe2_trl.trainer.rewards import environment_grades, guarded
 from swe2_trl.trainer.run import Run
 from swe2_trl.trainer.sampler import Sampler
-from swe2_trl.trainer.seams import overridden
+from swe2_trl.trainer.seams import overridden, without_episode_dumps
 
 logger = logging.getLogger(__name__)
 
@@ -75,7 +75,7 @@ class SWE2Trainer(GRPOTrainer):
         args = _checked_config(args, model)
         check_datasets(train_dataset, eval_dataset, args, environment_factory is not None, bool(tools))
         backend_class = find_backend(args.backend or "transformers")
-        read_sampling(args)
+        read_sampling(args)  # to refuse before the model loads
         self.efforts = list(parse_efforts(args.efforts).values())
         self.environment_owns_tasks = train_dataset is None
         functions = (
@@ -133,6 +133,7 @@ class SWE2Trainer(GRPOTrainer):
                 logger.exception("Training is complete, but measuring or reporting it failed. Try `swe2 eval`.")
             return output
         finally:
+            self.is_in_train = False
             self.sampler.close_environments()
 
     def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
@@ -187,7 +188,7 @@ class SWE2Trainer(GRPOTrainer):
             first_group, self._eval_groups = self._eval_groups, self._eval_groups + groups
         start = first_group * self._group_size + self.accelerator.process_index * len(rows)
         places = [divmod(start + index, self._group_size) for index in range(len(rows))]
-        efforts = {group: deal(self.efforts, self.args.seed, group) for group, member in dict(places).items()}
+        efforts = {group: deal(self.efforts, self.args.seed, group) for group in dict(places)}
         stream = f"{self._mode}/{self.args.seed}"
         return [new_episode(row, efforts[g], g, member, stream) for row, (g, member) in zip(rows, places, strict=True)]
 
@@ -224,7 +225,8 @@ class SWE2Trainer(GRPOTrainer):
             else environment_grades(name, self._episodes)
             for index, (function, name) in enumerate(zip(self.reward_funcs, self.reward_func_names, strict=True))
         ]
-        with overridden(self, reward_funcs=functions, environments=self.environments or self._lent_environments):
+        environments = self.environments or self._lent_environments
+        with overridden(self, reward_funcs=functions, environments=environments), without_episode_dumps():
             scores = super()._calculate_rewards(*args, **kwargs)
         step = self.state.global_step + self.model.training
         self._records = gather_object([Record.of(episode, step, self._prices) for episode in self._episodes])

@@ -14,8 +14,9 @@ from swe2_trl.trainer.records import Record
 GROUPS_PER_CHECK = 48
 # The frontier of the training rollouts is fitted to at most this many of the latest episodes.
 MAX_WINDOW = 50_000
-# With this many batches in a row unscored, something is broken for good.
+# With this many batches and this many groups in a row unscored, something is broken for good.
 MAX_UNSCORED_BATCHES = 10
+MAX_UNSCORED_GROUPS = 64
 
 ADVICE = {
     Ending.TOOL_ERROR: "It ended there, and was graded as it stood. To show the model such errors and let it go on, "
@@ -24,6 +25,7 @@ ADVICE = {
     Ending.OUTPUT_LIMIT: "It ended there. The limit is `max_tool_output_chars`.",
     Ending.ENVIRONMENT_ERROR: "It was left unscored.",
 }
+UNSCORED_ADVICE = "The episode was left unscored. Further cases are counted in `unscored`."
 THREAD_COMPLAINTS = ("only works in main thread", "can only be used in that same thread")
 
 
@@ -54,7 +56,7 @@ class Watch:
     def __init__(self, efforts: Sequence[str]) -> None:
         self._window = Window(efforts)
         self._reference: Frontier | None = None
-        self._unscored_batches = 0
+        self._unscored_groups: list[int] = []  # by batch, since the last scored episode
         self.has_scored = False
 
     def check_episodes(self, records: Sequence[Record]) -> Iterator[tuple[str, str]]:
@@ -67,16 +69,17 @@ class Watch:
                         f"Further cases are counted in `endings/{record.ending}`."
                     ),
                 )
+            elif math.isnan(record.success):
+                yield "none", f"A reward function returned None for task {record.task_id!r}. {UNSCORED_ADVICE}"
             if record.tool_calls and _needs_main_thread(record):
                 yield "threads", "A tool failed because it ran on a thread of its own. Set `tool_threads: 0`."
         scored = any(not math.isnan(record.success) for record in records)
         self.has_scored |= scored
-        self._unscored_batches = 0 if scored else self._unscored_batches + 1
-        if self._unscored_batches >= MAX_UNSCORED_BATCHES:
+        streak = [] if scored else [*self._unscored_groups, len({record.group_id for record in records})]
+        self._unscored_groups = streak
+        if len(streak) >= MAX_UNSCORED_BATCHES and sum(streak) >= MAX_UNSCORED_GROUPS:
             cause = next((record.error for record in records if record.error), "the reward functions returned None")
-            raise InputError(
-                f"No episode could be scored in {MAX_UNSCORED_BATCHES} batches in a row. Latest: {cause}."
-            )
+            raise InputError(f"No episode could be scored in {len(streak)} batches in a row. Latest: {cause}.")
 
     def check_drift(
         self, records: Sequence[Record], base: Frontier | None, cost_penalty: Mapping[str, float]

@@ -14,7 +14,9 @@ EPISODES = st.lists(st.tuples(st.none() | st.integers(-50, 50), st.integers(1, 4
 
 def exact_advantage(episodes, index, baseline):
     """The definitions, one episode at a time, in exact arithmetic."""
-    pool = [(r, n) for i, (r, n) in enumerate(episodes) if r is not None and (baseline != "leave_one_out" or i != index)]
+    pool = [
+        (r, n) for i, (r, n) in enumerate(episodes) if r is not None and (baseline != "leave_one_out" or i != index)
+    ]
     if episodes[index][0] is None or not pool:
         return 0
     weights = [n if baseline == "length_weighted" else 1 for _, n in pool]

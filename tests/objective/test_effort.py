@@ -43,7 +43,10 @@ def test_every_round_of_groups_holds_each_effort_once_in_an_order_set_by_the_see
 
 def test_a_list_of_names_gets_a_line_each():
     efforts = parse_efforts(["low", "max"])
-    assert [effort.prompt for effort in efforts.values()] == ["Reasoning effort: low.", DEFAULT_EFFORTS["max"]["prompt"]]
+    assert [effort.prompt for effort in efforts.values()] == [
+        "Reasoning effort: low.",
+        DEFAULT_EFFORTS["max"]["prompt"],
+    ]
 
 
 @pytest.mark.parametrize(

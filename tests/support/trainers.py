@@ -8,9 +8,9 @@ from unittest import mock
 
 import torch
 from datasets import Dataset
+from support.models import byte_tokenizer, plain_logprobs, tiny_model
 from transformers import TrainerCallback
 
-from support.models import byte_tokenizer, plain_logprobs, tiny_model
 from swe2_trl import SWE2Config, SWE2Trainer
 from swe2_trl.rollout.backends import Backend, Turn
 

@@ -94,7 +94,10 @@ CHAT_WITH_IMAGE = [{"role": "user", "content": [{"type": "image", "text": ""}]}]
         ({"train_dataset": tasks().select([])}, "`train_dataset` is empty"),
         ({"train_dataset": IterableDataset.from_generator(lambda: iter(()))}, "`train_dataset` is empty"),
         ({"eval_dataset": {"a": tasks(), "b": tasks().select([])}}, "`eval_dataset` is empty"),
-        ({"train_dataset": tasks(1), "per_device_train_batch_size": 8}, "has 1 tasks, but one generation batch takes 2"),
+        (
+            {"train_dataset": tasks(1), "per_device_train_batch_size": 8},
+            "has 1 tasks, but one generation batch takes 2",
+        ),
         ({"train_dataset": Dataset.from_dict({"question": ["?"]})}, "no `prompt` column"),
         ({"train_dataset": Dataset.from_dict({"prompt": ["?"], "image": ["cat.png"]})}, "Image datasets"),
         ({"train_dataset": Dataset.from_dict({"prompt": [CHAT_WITH_IMAGE]})}, "Image datasets"),

@@ -196,7 +196,9 @@ def test_long_episodes_keep_their_weight_and_the_samplers_logprobs_reach_the_gra
         trainer = make_trainer(
             backend_class=scripted(lambda key: ["ab"[key] * 3999], own_weights=True, shift=shift),
             reward_funcs=fixed_scores(1, 0),
-            **{"num_generations": 2, "per_device_train_batch_size": 2, "max_completion_length": 4000},
+            num_generations=2,
+            per_device_train_batch_size=2,
+            max_completion_length=4000,
             max_grad_norm=0,
         )
         return gradients_of(trainer)[0]

@@ -77,7 +77,12 @@ def test_reward_functions_get_what_trl_gives_them(make_trainer, tmp_path, chat):
 
 
 def test_tool_episodes_have_the_tokens_and_messages_that_trls_loop_gives(make_trainer, tmp_path):
-    script = [tool_call("add", a=1, b=2) + "\n" + tool_call("add", a=3, b=4), tool_call("sub"), tool_call("bump"), "Ok."]
+    script = [
+        tool_call("add", a=1, b=2) + "\n" + tool_call("add", a=3, b=4),
+        tool_call("sub"),
+        tool_call("bump"),
+        "Ok.",
+    ]
     calls = []
 
     def spy(completions, completion_ids, prompts, environments, **_):
@@ -85,7 +90,9 @@ def test_tool_episodes_have_the_tokens_and_messages_that_trls_loop_gives(make_tr
         return [0.0] * len(prompts)
 
     shared = {"reward_funcs": spy, "tools": [add], "environment_factory": Counting}
-    ours = make_trainer(backend_class=scripted(lambda key: script), efforts=ONE_EFFORT, max_completion_length=900, **shared)
+    ours = make_trainer(
+        backend_class=scripted(lambda key: script), efforts=ONE_EFFORT, max_completion_length=900, **shared
+    )
     ours.train()
     args = GRPOConfig(str(tmp_path / "stock"), **TRL_SETTINGS | {"max_completion_length": 900})
     stock = GRPOTrainer(tiny_model(), args=args, train_dataset=tasks(), processing_class=byte_tokenizer(), **shared)
@@ -100,7 +107,13 @@ def test_tool_episodes_have_the_tokens_and_messages_that_trls_loop_gives(make_tr
     stock.train()
     assert calls[0] == calls[1]
     assert sorted(ours.sampler.backend.contexts) == sorted(contexts)
-    for name in ("tools/call_frequency", "tools/failure_frequency", "completions/mean_length", "num_tokens", "rewards/Counting/mean"):
+    for name in (
+        "tools/call_frequency",
+        "tools/failure_frequency",
+        "completions/mean_length",
+        "num_tokens",
+        "rewards/Counting/mean",
+    ):
         assert ours.state.log_history[0][name] == pytest.approx(stock.state.log_history[0][name])
 
 
@@ -109,7 +122,8 @@ def test_each_effort_renders_with_its_own_template_arguments_in_every_turn(make_
         backend_class=scripted(lambda key: [tool_call("add", a=1, b=2), "3"]),
         tools=[add],
         efforts={"off": {"chat_template_kwargs": {"enable_thinking": False}}, "on": {}},
-        **{"per_device_train_batch_size": 8, "max_completion_length": 300},
+        per_device_train_batch_size=8,
+        max_completion_length=300,
     )
     trainer.train()
     contexts = trainer.processing_class.batch_decode(trainer.sampler.backend.contexts)
@@ -130,7 +144,8 @@ def test_rows_choose_among_environments(make_trainer):
         backend_class=scripted(lambda key: [tool_call("bump"), "Done."]),
         environment_factory={"counting": Counting, "idle": Idle},
         train_dataset=dataset,
-        **{"per_device_train_batch_size": 8, "max_completion_length": 300},
+        per_device_train_batch_size=8,
+        max_completion_length=300,
     )
     trainer.train()
     assert Counter((row["success"], row["turns"]) for row in rollouts(trainer)) == {(1.0, 2): 4, (0.25, 1): 4}
@@ -150,7 +165,12 @@ def test_a_rollout_func_is_told_the_effort_and_serves_calibration_too(make_train
         lines = [effort.prompt for effort in trainer.batch_efforts]
         assert [prompt[0]["content"] for prompt in prompts] == lines
         ids = [[10 + index] * len(line) for index, line in enumerate(lines)]
-        return {"prompt_ids": [[5]] * len(ids), "completion_ids": ids, "logprobs": None, "won": [0, 1] * (len(ids) // 2)}
+        return {
+            "prompt_ids": [[5]] * len(ids),
+            "completion_ids": ids,
+            "logprobs": None,
+            "won": [0, 1] * (len(ids) // 2),
+        }
 
     trainer = make_trainer(rollout_func=rollout, reward_funcs=lambda won, **_: won, **CALIBRATED)
     trainer.train()

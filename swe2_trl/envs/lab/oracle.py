@@ -40,7 +40,7 @@ class BestPolicy:
 
 
 def compare_with_best(tasks: Sequence[dict[str, Any]], base: Frontier, final: Frontier) -> dict[str, Any]:
-    """The best frontier, and the share of the gap to it that each effort closed, at that effort's calibrated lambda."""
+    """The best frontier, and the share of the gap to it that each effort closed at its calibrated lambda."""
     if base.source is None or base.points.keys() != final.points.keys():
         return {}
     best, points, closed = BestPolicy(tasks), {}, {}

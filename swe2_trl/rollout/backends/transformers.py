@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from trl.models import unwrap_model_for_generation
@@ -41,7 +41,7 @@ class TransformersBackend(Backend):
         _check(trainer, sampling)
         config = trainer.model.config.get_text_config()
         self.context_tokens = getattr(config, "max_position_embeddings", None) or sys.maxsize
-        self._tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
+        self._tokenizer: Any = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
         self._keeps_prefixes = bool(trainer.tools)
         self._clear()
 

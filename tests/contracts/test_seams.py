@@ -1,0 +1,80 @@
+"""Each private seam of TRL, transformers and vLLM that we stand on. When an upgrade moves one, its test names it."""
+
+import ast
+import inspect
+import pkgutil
+import textwrap
+from operator import attrgetter
+
+import pytest
+from trl import GRPOConfig, GRPOTrainer
+
+from swe2_trl import SWE2Config, SWE2Trainer
+from swe2_trl.trainer.generated import Generated
+
+TRAINER = "trl.trainer.grpo_trainer:GRPOTrainer"
+LEADING_PARAMETERS = {
+    f"{TRAINER}._generate_and_score_completions": "self inputs",
+    f"{TRAINER}._generate": "self prompts",
+    f"{TRAINER}._calculate_rewards": "self inputs prompts completions completion_ids_list",
+    f"{TRAINER}._compute_loss": "self model inputs",
+    f"{TRAINER}._get_per_token_logps_and_entropies": "self model input_ids attention_mask logits_to_keep",
+    f"{TRAINER}._tokenize_prompts": "self prompts",
+    f"{TRAINER}._get_tool_suffix_ids": "self tool_messages",
+    f"{TRAINER}.save_model": "self output_dir _internal_call",
+    "trl.generation.vllm_generation:VLLMGeneration._init_vllm": "self",
+    "trl.generation.vllm_generation:VLLMGeneration._iter_named_params": "self",
+    "trl.chat_template_utils:parse_response": "tokenizer ids prefix tools",
+    "trl.trainer.utils:redact_secrets": "obj",
+    "trl.trainer.utils:create_model_from_path": "model_id",
+    "trl.trainer.utils:start_event_loop_in_daemon": "name",
+    "transformers.core_model_loading:revert_weight_conversion": "model state_dict",
+    "vllm.v1.engine.llm_engine:LLMEngine.add_request": "self request_id prompt params",
+    "vllm.v1.engine.llm_engine:LLMEngine.abort_request": "self request_ids",
+    "vllm.v1.worker.gpu_model_runner:GPUModelRunner.reload_weights": "self weights_iterator",
+    "vllm.v1.worker.gpu_worker:Worker.get_model": "self",
+    "vllm.model_executor.layers.linear:UnquantizedLinearMethod.apply": "self layer x bias",
+}
+# What we set or swap on the trainer, and the method that must still be the one to read it.
+READS = {
+    "_generate_and_score_completions": "environment_factories environments tools beta _logs _generate",
+    "_calculate_rewards": "reward_funcs environments",
+    "_tokenize_prompts": "tools environment_factories chat_template_kwargs",
+    "_get_tool_suffix_ids": "chat_template_kwargs",
+    "_generate": "vllm_generation _last_loaded_step",
+    "_compute_loss": "use_vllm _get_per_token_logps_and_entropies",
+    "_prepare_inputs": "_step",
+    "log": "_metrics _logs",
+    "__init__": "_environment_pool _standalone_tools _tokenizer eos_token_ids async_loop",
+}
+
+
+def syntax(method):
+    return ast.parse(textwrap.dedent(inspect.getsource(attrgetter(method)(GRPOTrainer))))
+
+
+@pytest.mark.parametrize("seam", LEADING_PARAMETERS)
+def test_a_seam_keeps_its_signature(seam):
+    expected = LEADING_PARAMETERS[seam].split()
+    assert list(inspect.signature(pkgutil.resolve_name(seam)).parameters)[: len(expected)] == expected
+
+
+@pytest.mark.parametrize("method", READS)
+def test_trl_still_reads_the_attributes_that_we_set(method):
+    used = {node.attr for node in ast.walk(syntax(method)) if isinstance(node, ast.Attribute)}
+    assert set(READS[method].split()) - used == set()
+
+
+def test_generate_returns_the_tuple_that_we_build():
+    returned = syntax("_generate").body[0].body[-1].value
+    assert [element.id for element in returned.elts] == list(Generated._fields)
+
+
+def test_our_trainer_takes_exactly_trls_arguments():
+    assert list(inspect.signature(SWE2Trainer).parameters) == list(inspect.signature(GRPOTrainer).parameters)
+
+
+def test_only_the_documented_defaults_differ_from_trls():
+    ours, theirs = SWE2Config.__dataclass_fields__, GRPOConfig.__dataclass_fields__
+    changed = {name for name in theirs if ours[name].default != theirs[name].default}
+    assert changed == {"scale_rewards", "vllm_importance_sampling_mode", "router_aux_loss_coef", "disable_dropout"}

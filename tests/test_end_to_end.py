@@ -1,0 +1,56 @@
+"""The shipped recipes, launched as users launch them."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support.trainers import lines, values
+
+pytestmark = pytest.mark.slow
+
+ROOT = Path(__file__).parents[1]
+
+
+def launch(recipe, folder, **overrides):
+    command = [sys.executable, "-m", "accelerate.commands.launch", "--num_processes=1", "recipes/train.py"]
+    flags = [f"--{name}={value}" for name, value in ({"output_dir": folder} | overrides).items()]
+    done = subprocess.run(
+        [*command, "--config", f"recipes/{recipe}.yaml", *flags], cwd=ROOT, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr[-4000:]
+    return done.stdout, json.loads((folder / "frontier.json").read_text()), lines(folder / "metrics.jsonl")
+
+
+def test_the_lab_closes_half_the_gap_at_every_effort_and_keeps_the_efforts_apart(tmp_path):
+    printed, frontier, metrics = launch("lab", tmp_path, max_steps=100)
+    medium, high, most = (point["cost"] for point in frontier["checkpoints"][-1]["points"].values())
+    assert frontier["source"] == "frontier"
+    assert len(frontier["gap_closed"]) == 3
+    assert min(frontier["gap_closed"].values()) >= 0.5
+    assert min(high / medium, most / high) >= 1.5
+    assert max(values(metrics, "mismatch/kl")) < 1e-3
+    assert "Solve rate" in printed
+    assert str(tmp_path / "report.html") in printed
+    for row in lines(tmp_path / "rollouts/step-000100.jsonl"):
+        size = int(row["messages"][1]["content"].split()[0].removeprefix("size="))
+        reads = sum(message["content"].endswith(("clean", "bug")) for message in row["messages"])
+        assert row["cost"] == 1 + size * reads
+
+
+def test_the_lab_on_vllm_samples_what_the_trainer_scores(tmp_path):
+    _, frontier, metrics = launch("lab_vllm", tmp_path, max_steps=8, warmup_steps=0, calibration_tasks=100)
+    assert frontier["source"] == "frontier"
+    assert len(metrics) == 8
+    assert sorted(values(metrics, "mismatch/kl"))[-2] < 1e-9, "all but a step in which a router flips on a tie"
+
+
+def test_smollm2_calibrates_and_trains_with_lora_on_vllm(tmp_path):
+    small = {"calibration_tasks": 16, "calibration_generations": 2, "gradient_accumulation_steps": 1}
+    _, frontier, metrics = launch("smollm2", tmp_path, max_steps=3, final_eval=False, learning_rate=1e-3, **small)
+    assert min(frontier["cost_penalty"].values()) > 0
+    assert max(values(metrics[:-1], "grad_norm")) > 0
+    assert max(values(metrics, "mismatch/max_logprob_gap")) < 1e-3
+    assert {"adapter_model.safetensors", "efforts.json", "report.html"} <= set(os.listdir(tmp_path))
