@@ -12,6 +12,8 @@ from swe2_trl.trainer.records import Record
 
 # Efforts are compared with the base model's once each has had this many more groups.
 GROUPS_PER_CHECK = 48
+# Over a long run, some window makes two efforts look merged by chance. A fresh and larger one must agree.
+GROUPS_TO_CONFIRM = 144
 # The frontier of the training rollouts is fitted to at most this many of the latest episodes.
 MAX_WINDOW = 50_000
 # With this many batches and this many groups in a row unscored, something is broken for good.
@@ -57,6 +59,7 @@ class Watch:
         self._window = Window(efforts)
         self._reference: Frontier | None = None
         self._unscored_groups: list[int] = []  # by batch, since the last scored episode
+        self._suspected: set[str] = set()
         self.has_scored = False
 
     def check_episodes(self, records: Sequence[Record]) -> Iterator[tuple[str, str]]:
@@ -86,10 +89,14 @@ class Watch:
     ) -> Iterator[tuple[str, str]]:
         """Where the base model was not measured on the training tasks, their first window stands in for it."""
         self._window.add(records)
-        if self._window.groups_per_effort >= GROUPS_PER_CHECK:
-            recent = self._window.take_frontier()
-            self._reference = self._reference or base or recent
-            yield from drift_warnings(self._reference, recent, cost_penalty).items()
+        if self._window.groups_per_effort < (GROUPS_TO_CONFIRM if self._suspected else GROUPS_PER_CHECK):
+            return
+        recent = self._window.take_frontier()
+        self._reference = self._reference or base or recent
+        findings = drift_warnings(self._reference, recent, cost_penalty)
+        merges = {kind for kind in findings if kind.startswith("merge")}
+        yield from ((kind, text) for kind, text in findings.items() if kind not in merges - self._suspected)
+        self._suspected = merges
 
 
 def _needs_main_thread(record: Record) -> bool:

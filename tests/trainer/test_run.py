@@ -102,7 +102,7 @@ def test_lambda_is_fixed_unless_it_is_recalibrated(make_trainer):
 def test_giving_up_and_merging_are_warned_of_once_with_the_lambda(make_trainer, caplog, change, warning):
     penalty = {"medium": 0.125, "high": 0.02, "max": 0.005}
     options = simulated(lambda effort, step: step > 3 and change.get(effort) or healthy(effort, step))  # noqa: RUF021
-    trainer = make_trainer(max_steps=12, cost_penalty=penalty, **options)
+    trainer = make_trainer(max_steps=30, cost_penalty=penalty, **options)
     with caplog.at_level(logging.WARNING):
         trainer.train()
     messages = values(document(trainer, "run.json")["warnings"], "message")
@@ -111,6 +111,13 @@ def test_giving_up_and_merging_are_warned_of_once_with_the_lambda(make_trainer, 
         assert messages[0].startswith(warning)
         assert str(penalty[next(iter(change))]) in messages[0]
         assert caplog.text.count(warning) == 1
+
+
+def test_one_unlucky_stretch_is_not_a_merge(make_trainer):
+    options = simulated(lambda effort, step: healthy("high" if effort == "max" and 6 <= step < 12 else effort, step))
+    trainer = make_trainer(max_steps=30, **options)
+    trainer.train()
+    assert document(trainer, "run.json")["warnings"] == []
 
 
 def test_a_resumed_run_keeps_its_lambda_and_equals_the_uninterrupted_one(make_trainer):
