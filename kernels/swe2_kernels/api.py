@@ -86,11 +86,14 @@ def _round(rounder: Rounder, weight: Tensor, format: str, amax: Tensor | None) -
         checks.check_finite(scales)
         return rounded, scales, None
     own_amax = backend_for(weight.device).expert_amax(weight)
-    checks.check_finite(own_amax)
     if amax is not None:
+        checks.check_finite(own_amax)
         checks.check_shared_amax(amax, own_amax)
     global_scale = nvfp4_global_scale(own_amax if amax is None else amax.detach())
-    return *rounder(weight, format, global_scale), global_scale
+    rounded, scales = rounder(weight, format, global_scale)
+    # Last, so that a GPU has all of the work queued while the host waits for the answer.
+    checks.check_finite(own_amax)
+    return rounded, scales, global_scale
 
 
 class _StraightThrough(torch.autograd.Function):

@@ -28,8 +28,8 @@ def check_packable(shape: Sequence[int], format: str) -> None:
         )
     if shape[2] % NVFP4_BLOCK:
         raise ValueError(
-            f"Can't pack a weight of shape {tuple(shape)} as {format}: its last dimension is {shape[2]}, and must be a "
-            f"multiple of {NVFP4_BLOCK}. Pad it with zeros or, if it is a shard, use fewer tensor-parallel ranks."
+            f"Can't pack a weight of shape {tuple(shape)} as {format}: its last dimension is {shape[2]}, and must be "
+            f"a multiple of {NVFP4_BLOCK}. Pad it with zeros or, if it is a shard, use fewer tensor-parallel ranks."
         )
 
 

@@ -89,10 +89,7 @@ def decode_nvfp4(words: tl.tensor, scale_codes: tl.tensor, NATIVE: tl.constexpr)
     if NATIVE:
         scales = _twice(scales * (2.0**126 * NVFP4_RESIDUE))
     scales = tl.reshape(tl.join(scales, scales), words.shape)[:, :, None, None]
-    if NATIVE:
-        values = _scale_pairs(pairs, scales, None)
-    else:
-        values = _halves(pairs) * 2.0**126 * scales[:, :, :, :, None]
+    values = _scale_pairs(pairs, scales, None) if NATIVE else _halves(pairs) * 2.0**126 * scales[:, :, :, :, None]
     return _as_operand(tl.permute(values, (0, 1, 4, 2, 3)), 4)
 
 

@@ -21,6 +21,21 @@ from swe2_kernels.packed import PackedWeight
 from swe2_kernels.routing import Routing
 
 TILES = (16, 32, 64, 128)
+# The winners of a wider sweep on Hopper, by tile. The first of each runs when there is no chance to time them.
+CANDIDATES = {
+    "nvfp4": {
+        16: [(64, 256, 3, 4), (64, 128, 4, 4), (128, 128, 3, 4), (128, 256, 3, 4)],
+        32: [(128, 128, 3, 4), (64, 256, 3, 4), (64, 128, 4, 4)],
+        64: [(128, 128, 3, 8), (128, 128, 3, 4), (64, 128, 3, 4)],
+        128: [(128, 128, 2, 4), (64, 128, 3, 4), (128, 128, 4, 8), (256, 128, 3, 16)],
+    },
+    "fp8": {
+        16: [(64, 128, 4, 4), (64, 128, 3, 4), (128, 128, 3, 4), (128, 128, 4, 8)],
+        32: [(128, 128, 3, 4), (64, 128, 4, 4)],
+        64: [(128, 128, 3, 8), (128, 128, 3, 4), (64, 128, 3, 4)],
+        128: [(128, 64, 4, 4), (128, 64, 4, 8), (256, 128, 3, 8)],
+    },
+}
 # Small enough for every dtype on every supported GPU.
 PORTABLE = {"nvfp4": Blocking(64, 128, 2, 4), "fp8": Blocking(64, 64, 2, 4)}
 
@@ -41,7 +56,7 @@ def tile_for(slots: int, experts: int) -> int:
 
 
 def candidates(format: str, tile: int) -> Sequence[Blocking]:
-    return [PORTABLE[format]]
+    return [Blocking(*blocking) for blocking in CANDIDATES[format][tile]]
 
 
 def plan_for(hidden: Tensor, routing: Routing, gate_up: PackedWeight, down: PackedWeight) -> Plan:
