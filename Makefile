@@ -44,4 +44,5 @@ lint: setup-test
 	$(BIN)/lint-imports
 
 bench: setup-test
+	$(PIP) install --quiet $(TESTED) --editable '.[bench]'
 	for script in benchmarks/*.py; do $(BIN)/python $$script || exit; done

@@ -75,7 +75,12 @@ class EnvironmentPool:
     def _take(self, name: str | None) -> Toolbox:
         if self._idle[name]:
             return self._idle[name].pop()
-        return self._equip(name, self._factories[name]() if self._factories else None)
+        if not self._factories:
+            return self._equip(name, None)
+        try:
+            return self._equip(name, self._factories[name]())
+        except Exception as error:  # TRL built one when the trainer was made, so the factory has worked before
+            return Toolbox(_Unbuilt(error), {}, [], name)
 
     def _take_back(self, toolbox: Toolbox) -> None:
         if not toolbox.spoiled:
@@ -93,6 +98,16 @@ class EnvironmentPool:
         if name not in self._schemas:
             self._schemas[name] = [get_json_schema(tool) for tool in tools.values()]
         return Toolbox(environment, tools, self._schemas[name], name)
+
+
+class _Unbuilt:
+    """Stands in for an environment that couldn't be built. Its episode goes unscored, and the next one tries again."""
+
+    def __init__(self, error: Exception) -> None:
+        self._error = error
+
+    def reset(self, **row: Any) -> None:
+        raise self._error
 
 
 def close_environment(environment: Any) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from swe2_trl.errors import InputError
 from swe2_trl.objective.effort import Prompt, append_text
 from swe2_trl.objective.fields import non_negative
 
@@ -78,7 +79,10 @@ def with_observation(prompt: Prompt, observation: Any) -> Prompt:
 
 def as_text(value: Any) -> str:
     """A tool's result as text that a tokenizer accepts."""
-    if isinstance(value, list) and value and all(isinstance(p, dict) and p.get("type") == "text" for p in value):
+    kinds = [part.get("type") if isinstance(part, dict) else None for part in value] if isinstance(value, list) else []
+    if "image" in kinds and any(isinstance(part, dict) and "image" in part for part in value):
+        raise InputError("A tool or `reset` returned an image. Images are not supported yet: return text.")
+    if kinds and all(kind == "text" for kind in kinds):
         value = "".join(str(part.get("text", "")) for part in value)
     text = str(value)
     return text if text.isascii() else text.encode(errors="replace").decode()

@@ -84,14 +84,14 @@ def _recipe(config: str, overrides: Sequence[str]) -> Iterator[Finding]:
     from swe2_trl.trainer.distribution import read_sampling
 
     args = recipe.args
-    read_sampling(args)
-    find_backend(args.backend or "transformers")
+    read_sampling(args, recipe.data.rollout_func is not None)
+    find_backend(args.backend_name)
     for needed, package in ((args.use_vllm, "vllm"), (recipe.model.use_peft, "peft")):
         if needed and _version(package) is None:
             raise InputError(f"The recipe needs {package}. Run `pip install 'swe2-trl[{EXTRAS[package]}]'`.")
     efforts = ", ".join(args.efforts or ())
     yield Finding(
-        "settings", "ok", f"efforts {efforts}; {args.generation_batch_size} episodes a batch on {args.backend}"
+        "settings", "ok", f"efforts {efforts}; {args.generation_batch_size} episodes a batch on {args.backend_name}"
     )
     tasks = checked_tasks(recipe)
     yield Finding("tasks", "ok", f"{_count(tasks.train_dataset)} to train on, {_count(tasks.eval_dataset)} held out")

@@ -62,7 +62,7 @@ class Agent:
                 Call(self.toolbox.environment.reset, self.toolbox.reset_arguments(episode.row))
             )
             if outcome.timed_out or outcome.error:
-                episode.end(Ending.ENVIRONMENT_ERROR, f"reset {_failure(outcome)}")
+                self._environment_failed("reset", outcome)
                 return False
             episode.prompt = with_observation(episode.prompt, outcome.value)
         prompt_ids = self.chat.encode_prompt(episode.prompt, episode.effort, self.toolbox.schemas)
@@ -141,7 +141,13 @@ class Agent:
         outcome = yield from self._run(bound)
         if outcome.timed_out or not self.toolbox.declares_seconds:
             episode.tool_seconds += outcome.seconds
-        text = as_text(outcome.value if outcome.error is None else {"error": str(outcome.error)})
+            episode.clocked_seconds += 0 if outcome.timed_out else outcome.seconds
+        try:
+            text = as_text(outcome.value if outcome.error is None else {"error": str(outcome.error)})
+        except InputError:
+            raise
+        except Exception as error:  # such as an integer with more digits than Python will print
+            outcome, text = Outcome(outcome.seconds, error=error), as_text({"error": str(error)})
         if outcome.timed_out or outcome.error:
             episode.tool_failures += 1
             self._note_failure(name, outcome)
@@ -192,16 +198,20 @@ class Agent:
             return
         outcome = yield from self._run(Call(self.toolbox.grader, {}))
         if outcome.timed_out:
-            # Code that hangs its tests has failed. Were it unscored, the policy could choose not to be graded.
+            # Were this unscored, the policy could choose not to be graded.
             episode.end(Ending.TOOL_TIMEOUT, f"get_reward {_failure(outcome)}")
-            episode.environment_reward = 0.0
+            episode.grader_hung = True
         elif outcome.error:
-            episode.end(Ending.ENVIRONMENT_ERROR, f"get_reward {_failure(outcome)}")
+            self._environment_failed("get_reward", outcome)
         elif outcome.value is not None:
             try:
                 episode.environment_reward = float(outcome.value)
             except (TypeError, ValueError):
                 raise InputError(f"`get_reward` returned {outcome.value!r:.80}. Expected a number or None.") from None
+
+    def _environment_failed(self, method: str, outcome: Outcome) -> None:
+        self.episode.end(Ending.ENVIRONMENT_ERROR, f"{method} {_failure(outcome)}")
+        self.toolbox.spoiled = True
 
     def _run(self, call: Call) -> Steps[Outcome]:
         outcome: Outcome = yield call

@@ -41,7 +41,10 @@ class Episode:
     tool_calls: int = 0
     tool_failures: int = 0
     tool_seconds: float = 0.0
+    # The part of `tool_seconds` that a clock measured, and that was neither declared nor a timeout.
+    clocked_seconds: float = 0.0
     environment_reward: float | None = None
+    grader_hung: bool = False
 
     # The last four run in parallel over the completion: the policy's turns and the tool output between them.
     prompt_ids: list[int] = field(default_factory=list)

@@ -26,7 +26,7 @@ CHOICES: dict[str, Collection[str]] = {
     "scale_rewards": ("none", "batch", "group"),
     "multi_objective_aggregation": ("sum_then_normalize", "normalize_then_sum"),
 }
-MINIMUMS = {"calibration_tasks": 1, "calibration_generations": 1, "max_tool_output_chars": 1, "tool_threads": 0}
+MINIMUMS = {"calibration_tasks": 1, "max_tool_output_chars": 1, "tool_threads": 0}
 
 # Field, the values that break the objective, why they do, and the value to use.
 OBJECTIVE_BREAKERS: tuple[tuple[str, tuple[Any, ...], str, Any], ...] = (
@@ -68,7 +68,8 @@ def normalize(config: "SWE2Config") -> None:
     if isinstance(config.scale_rewards, bool):
         config.scale_rewards = "group" if config.scale_rewards else "none"
     _check_ranges(config)
-    _choose_backend(config)
+    if config.backend is not None:
+        config.use_vllm = config.backend in ("vllm", "vllm-server")
     if config.strict_objective:
         _refuse_objective_breakers(config)
 
@@ -131,20 +132,14 @@ def _check_ranges(config: "SWE2Config") -> None:
             raise InputError(f"`{name}` is {value!r}. {did_you_mean(str(value), choices)}")
     for name, minimum in MINIMUMS.items():
         whole_number(getattr(config, name), name, minimum)
-    if config.recalibrate_steps is not None:
-        whole_number(config.recalibrate_steps, "recalibrate_steps")
+    for name in ("calibration_generations", "recalibrate_steps"):
+        if getattr(config, name) is not None:
+            whole_number(getattr(config, name), name)
     for name in ("tool_timeout_seconds", "max_mismatch_kl", "temperature"):
         value = getattr(config, name)
         unlimited = (value is None and name == "max_mismatch_kl") or (value == math.inf and name != "temperature")
         if not unlimited and non_negative(value, name) == 0:
             raise InputError(f"`{name}` is 0. Expected a positive number.")
-
-
-def _choose_backend(config: "SWE2Config") -> None:
-    if config.backend is None:
-        in_vllm = "vllm-server" if config.vllm_mode == "server" else "vllm"
-        config.backend = in_vllm if config.use_vllm else "transformers"
-    config.use_vllm = config.backend in ("vllm", "vllm-server")
 
 
 def _refuse_objective_breakers(config: "SWE2Config") -> None:

@@ -45,8 +45,9 @@ class SWE2Config(GRPOConfig):
 
         calibration_tasks (`int`, *optional*, defaults to `128`):
             How many tasks are sampled at every effort, before training and after.
-        calibration_generations (`int`, *optional*, defaults to `4`):
-            How many times each of them is sampled at each effort.
+        calibration_generations (`int`, *optional*):
+            How many times each of them is sampled at each effort: by default 4, or `num_generations` if there is a
+            `rollout_func`.
         calibration_split (`str`, *optional*, defaults to `"auto"`):
             `"auto"` takes those tasks from `eval_dataset` if there is one. `"train"` never does.
         final_eval (`bool`, *optional*, defaults to `True`):
@@ -88,7 +89,7 @@ class SWE2Config(GRPOConfig):
     strict_objective: bool = setting(True, "Whether to refuse settings that make reward non-linear in cost.")
 
     calibration_tasks: int = setting(128, "How many tasks are sampled at every effort to measure the frontier.")
-    calibration_generations: int = setting(4, "How many times each is sampled at each effort.")
+    calibration_generations: int | None = setting(None, "How many times each is sampled at each effort.")
     calibration_split: str = setting("auto", "'auto' takes them from the evaluation set if there is one; 'train'.")
     final_eval: bool = setting(True, "Whether to measure the frontier after training.")
     recalibrate_steps: int | None = setting(None, "Refit lambda from the training rollouts this often.")
@@ -111,3 +112,9 @@ class SWE2Config(GRPOConfig):
         checks.normalize(self)
         super().__post_init__()
         checks.warn_about_surprises(self)
+
+    @property
+    def backend_name(self) -> str:
+        """`backend`, or else the one that `use_vllm` and `vllm_mode` ask for."""
+        in_vllm = "vllm-server" if self.vllm_mode == "server" else "vllm"
+        return self.backend or (in_vllm if self.use_vllm else "transformers")

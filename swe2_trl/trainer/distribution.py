@@ -21,13 +21,15 @@ HARMLESS = {"ignore_eos", "include_stop_str_in_output", "skip_special_tokens", "
 TRUNCATING = {"structured_outputs", "bad_words", "allowed_token_ids", "min_tokens"}
 
 
-def read_sampling(args: "SWE2Config", eos_token_ids: Sequence[int] = ()) -> Sampling:
+def read_sampling(args: "SWE2Config", has_rollout_func: bool, eos_token_ids: Sequence[int] = ()) -> Sampling:
     extra = dict(args.generation_kwargs or {})
     for name in extra.keys() & OWN_FIELDS.keys():
         raise InputError(f"`generation_kwargs.{name}` would reach only the sampler. Set `{OWN_FIELDS[name]}` instead.")
+    for name in ("pad_token_id", "bos_token_id", "use_cache"):  # the backend sees to these itself
+        extra.pop(name, None)
     if extra.get("do_sample"):
         del extra["do_sample"]
-    if args.vllm_structured_outputs_regex is not None and args.backend != "transformers":
+    if args.vllm_structured_outputs_regex is not None and args.backend_name != "transformers":
         extra["structured_outputs"] = {"regex": args.vllm_structured_outputs_regex}
     stop_ids = [*eos_token_ids, *_take_list(extra, "eos_token_id"), *_take_list(extra, "stop_token_ids")]
     sampling = Sampling(
@@ -40,7 +42,12 @@ def read_sampling(args: "SWE2Config", eos_token_ids: Sequence[int] = ()) -> Samp
         repetition_penalty=args.repetition_penalty,
         extra=extra,
     )
-    if (obstacle := why_irreproducible(sampling)) and args.vllm_importance_sampling_correction:
+    obstacle = why_irreproducible(sampling)
+    if has_rollout_func and args.backend_name == "transformers":
+        obstacle = None  # the function samples in its own way, and its log-probabilities don't enter the loss
+    elif has_rollout_func and (sampling.top_k or sampling.top_p < 1 or sampling.min_p):
+        obstacle = "A `rollout_func` can't return the tokens that `top_k`, `top_p` or `min_p` kept. Remove them."
+    if obstacle and args.vllm_importance_sampling_correction:
         raise InputError(f"{obstacle} To accept a biased gradient, set `vllm_importance_sampling_correction=False`.")
     return sampling
 
@@ -51,7 +58,7 @@ def why_irreproducible(sampling: Sampling) -> str | None:
     if sampling.repetition_penalty != 1.0:
         reshaping.insert(0, "repetition_penalty")
     if reshaping:
-        return f"`{reshaping[0]}` changes the sampler's probabilities but not the trainer's. Remove it."
+        return f"`{reshaping[0]}` may change the sampler's probabilities but not the trainer's. Remove it."
     truncating = [name for name, on in (("top_p", sampling.top_p < 1), ("min_p", sampling.min_p > 0)) if on]
     truncating += sorted(sampling.extra.keys() & TRUNCATING)
     if truncating and not sampling.needs_candidates:

@@ -5,8 +5,10 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from jinja2 import TemplateError
+
 from swe2_trl.errors import InputError
-from swe2_trl.objective.effort import Effort
+from swe2_trl.objective.effort import Effort, Prompt
 
 if TYPE_CHECKING:
     from swe2_trl.trainer.config import SWE2Config
@@ -32,13 +34,28 @@ def check_efforts(efforts: Sequence[Effort], args: "SWE2Config", render: Render 
             )
 
 
+def warn_if_templated(prompt: Prompt, efforts: Sequence[Effort], special_tokens: Sequence[str]) -> None:
+    if isinstance(prompt, str) and prompt.startswith(tuple(special_tokens)) and any(e.prompt for e in efforts):
+        logger.warning(
+            "The prompts look as if a chat template was already applied, so the effort's line goes in front of it, "
+            "where no chat request can put it. Give the prompts as lists of messages."
+        )
+
+
 def _as_rendered(effort: Effort, args: "SWE2Config", render: Render, has_tools: bool) -> tuple[Any, ...]:
     ceiling = args.max_completion_length or math.inf
     if (effort.max_tokens or 0) > ceiling:
         logger.warning(
             "`max_completion_length` (%s) cuts effort `%s` short of its `max_tokens`.", ceiling, effort.name
         )
-    return tuple(render(effort)), min(effort.max_tokens or math.inf, ceiling), has_tools and effort.max_turns
+    try:
+        ids = render(effort)
+    except TemplateError as error:
+        raise InputError(
+            f"The chat template can't render effort `{effort.name}`: {error}. An effort's line goes in the system "
+            "message. Use a template that has one, or set efforts apart by `chat_template_kwargs` or `max_tokens`."
+        ) from error
+    return tuple(ids), min(effort.max_tokens or math.inf, ceiling), has_tools and effort.max_turns
 
 
 def _as_declared(effort: Effort) -> tuple[Any, ...]:

@@ -9,13 +9,26 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from transformers.trainer_utils import get_last_checkpoint
 from trl.trainer.utils import redact_secrets
 
+from swe2_trl.documents import read_versioned
 from swe2_trl.errors import InputError
 from swe2_trl.files import write_json, write_text
 from swe2_trl.trainer.records import Record
 
 RECORDS = ("rollouts", "measurements", "metrics.jsonl", "frontier.json", "run.json", "report.html", "efforts.json")
+STATE_FILE = "swe2_state.json"
+# They quote prompts and tool output, and `push_to_hub` uploads all of the folder that is not ignored.
+PRIVATE = (
+    "/rollouts/",
+    "/measurements/",
+    "/earlier-runs/",
+    "/report.html",
+    "/comparison.html",
+    "/run.json",
+    f"/{STATE_FILE}",
+)
 
 
 def check_writable(folder: Path) -> None:
@@ -58,6 +71,21 @@ class RunFolder:
             write_text(
                 metrics, "".join(f"{line}\n" for line in whole_lines if line and json.loads(line)["step"] <= step)
             )
+
+    def read_state(self, checkpoint: str | Path | bool) -> dict[str, Any]:
+        """What we saved beside `checkpoint`. True means the folder's latest."""
+        found = self.path.is_dir() and get_last_checkpoint(self.path) if checkpoint is True else checkpoint
+        if not found:
+            raise InputError(f"{self.path} has no checkpoint to resume from. Unset `resume_from_checkpoint`.")
+        if not Path(found, STATE_FILE).exists():
+            raise InputError(f"{found} has no {STATE_FILE}, so it can't be resumed. Pass it as the model instead.")
+        return read_versioned(Path(found, STATE_FILE))
+
+    def keep_episodes_private(self) -> None:
+        path = self.path / ".gitignore"
+        lines = path.read_text(encoding="utf-8").splitlines() if path.exists() else []
+        if self.writes and (missing := [line for line in PRIVATE if line not in lines]):
+            write_text(path, "".join(f"{line}\n" for line in lines + missing))
 
     def write_episodes(self, kind: str, records: Sequence[Record], part: int = 0) -> None:
         """One file for each batch. `part` counts batches where one step has several."""

@@ -80,7 +80,9 @@ def _default_limit(trainer: "SWE2Trainer") -> float:
         return QUANTIZED_KL
     exact = (
         all(parameter.dtype in (torch.float32, torch.float64) for parameter in trainer.model.parameters())
+        and trainer.accelerator.mixed_precision == "no"
         and not (args.bf16 or args.fp16 or args.tf32)
+        and torch.get_float32_matmul_precision() == "highest"
         and str(engine.get("dtype", "float32")).removeprefix("torch.") in ("float32", "float")
         # A GPU engine's kernels may multiply in TF32.
         and not (trainer.sampler.backend.has_own_weights and trainer.accelerator.device.type != "cpu")

@@ -2,15 +2,17 @@
 
 import copy
 import itertools
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from tqdm.auto import tqdm
 
 from swe2_trl.errors import InputError
 from swe2_trl.objective.effort import Effort
-from swe2_trl.objective.frontier import Frontier, fit_frontier
+from swe2_trl.objective.frontier import Frontier, Outcomes, fit_frontier
 from swe2_trl.rollout.episode import Episode, Row
 from swe2_trl.trainer.data import new_episode, sample_tasks
 from swe2_trl.trainer.records import Record, outcomes_of
@@ -18,6 +20,8 @@ from swe2_trl.trainer.seams import overridden
 
 if TYPE_CHECKING:
     from swe2_trl.trainer.trainer import SWE2Trainer
+
+GENERATIONS = 4
 
 
 @dataclass(frozen=True)
@@ -28,24 +32,63 @@ class Measurement:
     records: list[Record]
     frontier: Frontier
 
-    @property
-    def where(self) -> str:
-        return "held-out" if self.held_out else "training"
+    def with_note(self, note: str) -> "Measurement":
+        return replace(self, frontier=replace(self.frontier, notes=(*self.frontier.notes, note)))
 
     def to_json(self) -> dict[str, Any]:
         return {"step": self.step, "held_out": self.held_out, **self.frontier.to_json()}
 
 
-def measure(trainer: "SWE2Trainer", label: str, dataset: Any = None) -> Measurement:
+def measure(
+    trainer: "SWE2Trainer",
+    label: str,
+    dataset: Any = None,
+    check: Callable[[Sequence[Record]], None] = lambda records: None,
+) -> Measurement:
+    """`check` sees each batch, so that it can stop a measurement that is bound to be useless."""
     args, efforts = trainer.args, trainer.efforts
     tasks, held_out = choose_tasks(trainer, args.calibration_tasks, dataset)
-    groups = list(itertools.product(tasks, efforts))
-    batches = sample_groups(trainer, groups, args.calibration_generations, label)
-    records = [record for _, batch in batches for record in batch]
+    # A `rollout_func` may count on groups of the size that it was written for.
+    group_size = args.calibration_generations or (trainer.num_generations if trainer.rollout_func else GENERATIONS)
+    records: list[Record] = []
+    with closing(sample_groups(trainer, list(itertools.product(tasks, efforts)), group_size, label)) as batches:
+        for _, batch in batches:
+            check(batch)
+            records += batch
     # Rows that look alike are still separate tasks, if the environment draws a new one at each reset.
     outcomes = outcomes_of(records, [record.group_id // len(efforts) for record in records])
-    frontier = fit_frontier(outcomes, efforts=[effort.name for effort in efforts], seed=args.seed)
+    frontier = _fit_above_floor(outcomes, [effort.name for effort in efforts], args.seed)
     return Measurement(trainer.state.global_step, tasks, held_out, records, frontier)
+
+
+def refuse_negative_scores(records: Sequence[Record]) -> None:
+    if negative := [record.success for record in records if record.success < 0]:
+        raise InputError(
+            f"Some scores are negative ({negative[0]:g}), but calibration needs failure to score 0. If one reward "
+            "function means solved, name it in `success_reward`. Or give lambda by hand, in success per USD: "
+            "`cost_penalty: {medium: 100, high: 30, max: 10}`."
+        )
+
+
+def _fit_above_floor(outcomes: Outcomes, efforts: list[str], seed: int) -> Frontier:
+    """The cap on lambda assumes that quitting scores 0. If every episode scored more, a quitter would too."""
+    success = np.asarray(outcomes.success)
+    scores = success[~np.isnan(success)]
+    floor = float(scores.min()) if scores.size and 0 < scores.min() < scores.max() else 0.0
+    frontier = fit_frontier(replace(outcomes, success=success - floor), efforts=efforts, seed=seed)
+    if not floor:
+        return frontier
+    points = {
+        name: replace(
+            point,
+            solve_rate=point.solve_rate + floor,
+            solve_rate_interval=span and (span[0] + floor, span[1] + floor),
+        )
+        for name, point in frontier.points.items()
+        for span in [point.solve_rate_interval]
+    }
+    note = f"Every episode scored at least {floor:.3g}, so lambda and its cap count only the score above that."
+    return replace(frontier, points=points, notes=(*frontier.notes, note))
 
 
 def choose_tasks(trainer: "SWE2Trainer", count: int, dataset: Any = None) -> tuple[list[Row], bool]:
@@ -63,7 +106,7 @@ def choose_tasks(trainer: "SWE2Trainer", count: int, dataset: Any = None) -> tup
 
 def sample_groups(
     trainer: "SWE2Trainer", groups: Sequence[tuple[Row, Effort]], group_size: int, label: str
-) -> Iterator[tuple[list[Episode], list[Record]]]:
+) -> Generator[tuple[list[Episode], list[Record]], None, None]:
     """Play and score `groups`, batch by batch. Yields this rank's episodes, and the records of all ranks."""
     rank, ranks = trainer.accelerator.process_index, trainer.accelerator.num_processes
     per_batch = max(trainer.measuring_batch_size // group_size, 1) * ranks

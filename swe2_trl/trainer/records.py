@@ -44,6 +44,7 @@ class Record:
     tool_calls: int
     tool_failures: int
     tool_seconds: float
+    clocked_seconds: float
     prompt_tokens: int
     input_tokens: int
     cached_input_tokens: int
@@ -65,6 +66,7 @@ class Record:
             tool_calls=episode.tool_calls,
             tool_failures=episode.tool_failures,
             tool_seconds=episode.tool_seconds,
+            clocked_seconds=episode.clocked_seconds,
             prompt_tokens=len(episode.prompt_ids),
             input_tokens=usage.input_tokens,
             cached_input_tokens=usage.cached_input_tokens,

@@ -1,4 +1,4 @@
-"""The life of a run around TRL's training loop: lambda, the two measurements, the warnings and the records."""
+"""The life of a run around TRL's training loop: the two measurements, the warnings and the records."""
 
 import logging
 from collections.abc import Iterable, Mapping, Sequence
@@ -8,32 +8,26 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from rich.console import Console
 from transformers import TrainerCallback
-from transformers.trainer_utils import get_last_checkpoint
 from trl.trainer.utils import redact_secrets
 
 from swe2_trl.analysis.report import write_report
 from swe2_trl.analysis.terminal import frontier_table, printable
-from swe2_trl.documents import read_versioned
-from swe2_trl.errors import InputError
 from swe2_trl.files import write_json
-from swe2_trl.objective.drift import drift_warnings, smooth_penalty
+from swe2_trl.objective.drift import drift_warnings
 from swe2_trl.objective.frontier import Frontier
-from swe2_trl.objective.reward import parse_cost_penalty
 from swe2_trl.rollout.episode import Row
 from swe2_trl.serving import save_efforts
-from swe2_trl.trainer.folder import RunFolder
-from swe2_trl.trainer.measure import Measurement, measure
+from swe2_trl.trainer.checks import normalize
+from swe2_trl.trainer.folder import STATE_FILE, RunFolder
+from swe2_trl.trainer.measure import Measurement, measure, refuse_negative_scores
+from swe2_trl.trainer.penalty import Penalty
 from swe2_trl.trainer.records import Record
-from swe2_trl.trainer.watch import Watch, Window
+from swe2_trl.trainer.watch import Watch
 
 if TYPE_CHECKING:
     from swe2_trl.trainer.trainer import SWE2Trainer
 
 logger = logging.getLogger(__name__)
-
-STATE_FILE = "swe2_state.json"
-# With few groups a step, recalibration waits until each effort has had this many, to tell the efforts apart.
-GROUPS_PER_REFIT = 16
 
 
 class Oracle(Protocol):
@@ -43,78 +37,84 @@ class Oracle(Protocol):
 
 
 class Run(TrainerCallback):
+    """It is the first callback. It measures after the others have set up and before they tear down."""
+
     def __init__(self, trainer: "SWE2Trainer") -> None:
         self._trainer, self._args = trainer, trainer.args
-        self._names = [effort.name for effort in trainer.efforts]
         self.folder = RunFolder(Path(self._args.output_dir), trainer.accelerator.is_main_process)
         self.console = Console(quiet=not self.folder.writes)
-        self.watch = Watch(self._names)
+        self.penalty, self.watch = Penalty(self._args), Watch(self._args)
         self.oracle: Oracle | None = None
-        self._calibrates = self._args.cost_penalty == "auto"
-        self.cost_penalty: dict[str, float] | None = None if self._calibrates else dict(self._args.cost_penalty)
-        self._base: Measurement | None = None
+        self.groups_dealt = 0
+        self._base: Measurement | None = None  # from calibration until training starts
         self._frontier: dict[str, Any] = {}  # the content of frontier.json
         self._warnings: dict[str, dict[str, Any]] = {}
         self._resumed = self._recording = False
-        self._recent = Window(self._names)
         self._last_batch = (0, 0)
 
     # Before training
 
     def prepare(self, resume: str | Path | bool | None) -> None:
         """Called as `train` starts. A resumed run takes lambda from its checkpoint, and does not calibrate again."""
-        self._resumed = bool(resume)
-        if not resume:
-            return
-        checkpoint = (
-            resume if resume is not True else self.folder.path.is_dir() and get_last_checkpoint(self.folder.path)
-        )
-        if not checkpoint:
-            raise InputError(f"{self.folder.path} has no checkpoint to resume from. Unset `resume_from_checkpoint`.")
-        path = Path(checkpoint) / STATE_FILE
-        if not path.exists():
-            raise InputError(
-                f"{checkpoint} has no {STATE_FILE}, so it can't be resumed. Pass it as the model instead."
-            )
-        state = read_versioned(path)
-        self._frontier, self._warnings = state["frontier"], state["warnings"]
-        # Lambdas that are given anew by hand win. Unchanged ones must not undo recalibration.
-        if self._calibrates or self._args.cost_penalty == self._frontier["cost_penalty"]:
-            self.cost_penalty = parse_cost_penalty(state["cost_penalty"], self._names)
-
-    def calibrate(self) -> None:
-        """Measure the base model, and read lambda off its frontier unless it was given."""
-        self._base = measure(self._trainer, "Calibrating" if self._calibrates else "Measuring the base model")
-        self.console.print(frontier_table(self._base.frontier, f"Base model, on {self._base.where} tasks"))
-        if self._recording:
-            self.folder.write_episodes("measurements", self._base.records)
-        if self._calibrates:
-            self.cost_penalty = self._base.frontier.cost_penalty()
+        normalize(self._args)
+        if self._base is None or self._args.cost_penalty != self.penalty.setting:
+            self.penalty = Penalty(self._args)
+        self.watch, self.groups_dealt, self._frontier, self._resumed = Watch(self._args), 0, {}, bool(resume)
+        if resume:
+            state = self.folder.read_state(resume)
+            self.penalty.restore(state)
+            self.watch.restore(state)
+            self.groups_dealt, self._frontier, self._warnings = state["groups"], state["frontier"], state["warnings"]
+            self._base = None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._resumed:
             self.folder.rewind(state.global_step)
+            self.folder.write_document("frontier.json", self._frontier)
         elif place := self.folder.set_aside():
             logger.warning("%s held the records of an earlier run. They are now in %s.", self.folder.path, place)
         self._recording = True
         self._trainer.sampler.forget_sync()
-        self.save_efforts(self.folder.path)
-        if not self._resumed:
-            self._start_afresh()
-        self.folder.write_document("frontier.json", self._frontier)
+        self.folder.keep_episodes_private()
+        self._save_efforts(self.folder.path)
         self._write_description()
 
-    def _start_afresh(self) -> None:
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._frontier:
+            return
         if self._base is not None:  # an evaluation before training has calibrated already
             self.folder.write_episodes("measurements", self._base.records)
-        elif self._calibrates or self._args.final_eval:
+        elif self.penalty.is_calibrated or args.final_eval:
             self.calibrate()
+        base, self._base = self._base, None
         self._frontier = {
-            "cost_penalty": self.cost_penalty,
-            "source": self._base.frontier.source if self._base and self._calibrates else "given",
-            "checkpoints": [self._base.to_json()] if self._base else [],
+            "cost_penalty": self.penalty.values,
+            "source": base.frontier.source if base and self.penalty.is_calibrated else "given",
+            "checkpoints": [base.to_json()] if base else [],
         }
-        self._base = None
+        self.folder.write_document("frontier.json", self._frontier)
+        self.watch.reference = base.frontier if base and not base.held_out else None
+        for bar in self._progress_bars():
+            bar.reset()  # so that its estimate of the time left leaves calibration out
+
+    def calibrate(self) -> None:
+        """Measure the base model, and read lambda off its frontier unless it was given."""
+        calibrating = self.penalty.is_calibrated
+        if calibrating:
+            self.warn(self._trainer.rewards.doubts())
+
+        def check(records: Sequence[Record]) -> None:
+            self.watch.stop_if_nothing_is_scored(records)
+            if calibrating:
+                refuse_negative_scores(records)
+
+        base = measure(self._trainer, "Calibrating" if calibrating else "Measuring the base model", check=check)
+        self._show(base, "Base model")
+        if self._recording:
+            self.folder.write_episodes("measurements", base.records)
+        if calibrating:
+            self.penalty.values = base.frontier.cost_penalty()
+        self._base = base
 
     # During training
 
@@ -123,26 +123,21 @@ class Run(TrainerCallback):
         step = records[0].step
         self._last_batch = (step, self._last_batch[1] + 1 if self._last_batch[0] == step else 0)
         self.folder.write_episodes("rollouts", records, part=self._last_batch[1])
-        base = next((Frontier.from_json(c) for c in self._frontier.get("checkpoints", ()) if not c["held_out"]), None)
-        self.warn(self.watch.check_drift(records, base, self.cost_penalty or {}))
-        if self._args.recalibrate_steps:
-            self._recent.add(records)
+        self.watch.stop_if_nothing_is_scored(records)
+        self.warn(self.watch.check_trends(records, self.penalty.values or {}))
+        self.penalty.observe(records)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        due = args.recalibrate_steps and state.global_step % args.recalibrate_steps == 0
-        if due and self.cost_penalty and self._recent.groups_per_effort >= GROUPS_PER_REFIT:
-            self.cost_penalty = smooth_penalty(self.cost_penalty, self._recent.take_frontier())
+        self.penalty.refit_if_due(state.global_step)
 
-    def on_log(
-        self, args: Any, state: Any, control: Any, logs: Mapping[str, Any] | None = None, **kwargs: Any
-    ) -> None:
+    def on_log(self, args: Any, state: Any, control: Any, logs: Mapping[str, Any], **kwargs: Any) -> None:
         if self._recording:
-            self.folder.write_metrics(state.global_step, logs or {})
+            self.folder.write_metrics(state.global_step, logs)
 
     def warn(self, findings: Iterable[tuple[str, str]]) -> None:
         """Tell the user of each kind of trouble once."""
         for kind, message in findings:
-            if kind not in self._warnings and self.folder.writes:
+            if kind not in self._warnings:
                 message = printable(redact_secrets(message))
                 self._warnings[kind] = {"step": self._trainer.state.global_step, "message": message}
                 logger.warning(message)
@@ -151,48 +146,66 @@ class Run(TrainerCallback):
 
     def save(self, folder: Path) -> None:
         """Put beside a checkpoint what it takes to serve it and to resume from it."""
-        self.save_efforts(folder)
+        self._save_efforts(folder)
         if self._frontier:
-            state = {"cost_penalty": self.cost_penalty, "frontier": self._frontier, "warnings": self._warnings}
-            write_json(folder / STATE_FILE, {"format": 1, **state})
-
-    def save_efforts(self, folder: Path) -> None:
-        if self._args.should_save:
-            save_efforts(folder, self._trainer.efforts, self._args.chat_template_kwargs or {})
+            state = {"groups": self.groups_dealt, "frontier": self._frontier, "warnings": self._warnings}
+            write_json(folder / STATE_FILE, {"format": 1, **self.penalty.state(), **self.watch.state(), **state})
 
     # After training
 
-    def finish(self) -> None:
-        """Measure the trained model, and write the report."""
-        if self._args.final_eval:
-            self._measure_trained_model()
-        if self.folder.writes:
-            self.console.print(f"Report: {write_report([self.folder.path])}", markup=False, soft_wrap=True)
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        for bar in self._progress_bars():
+            bar.close()
+        try:
+            if args.final_eval:
+                self._measure_trained_model(state.best_global_step if args.load_best_model_at_end else None)
+            if self.folder.writes:
+                self.console.print(f"Report: {write_report([self.folder.path])}", markup=False, soft_wrap=True)
+        except Exception:
+            # The caller has yet to save the model, and weeks of training must not be lost to a report.
+            logger.exception("Training is complete, but measuring or reporting it failed. Try `swe2 eval`.")
 
-    def _measure_trained_model(self) -> None:
+    def _measure_trained_model(self, best_step: int | None) -> None:
+        self._trainer.sampler.forget_sync()
         final = measure(self._trainer, "Measuring the trained model")
-        self.console.print(frontier_table(final.frontier, f"After {final.step} steps, on {final.where} tasks"))
+        if best_step not in (None, final.step):
+            final = final.with_note(f"These are the weights of step {best_step}, which evaluated best.")
+        self._show(final, f"After {final.step} steps")
         self.folder.write_episodes("measurements", final.records)
         earlier = [checkpoint for checkpoint in self._frontier["checkpoints"] if checkpoint["step"] < final.step]
         self._frontier["checkpoints"] = [*earlier, final.to_json()]
         if earlier:
             base = Frontier.from_json(earlier[0])
-            self.warn(drift_warnings(base, final.frontier, self.cost_penalty or {}).items())
+            self.warn(drift_warnings(base, final.frontier, self.penalty.values or {}).items())
             self._frontier |= self.oracle(final.tasks, base, final.frontier) if self.oracle else {}
         self.folder.write_document("frontier.json", self._frontier)
         if gaps := self._frontier.get("gap_closed"):
             shares = ", ".join(f"{name} {share:.0%}" for name, share in gaps.items())
             self.console.print(f"Gap to the best possible policy closed: {shares}", markup=False)
 
+    # Output
+
+    def _show(self, measurement: Measurement, title: str) -> None:
+        for bar in self._progress_bars():
+            bar.clear()
+        where = "held-out" if measurement.held_out else "training"
+        self.console.print(frontier_table(measurement.frontier, f"{title}, on {where} tasks"))
+
+    def _progress_bars(self) -> list[Any]:
+        bars = (getattr(callback, "training_bar", None) for callback in self._trainer.callback_handler.callbacks)
+        return [bar for bar in bars if bar is not None]
+
+    def _save_efforts(self, folder: Path) -> None:
+        if self._args.should_save:
+            save_efforts(folder, self._trainer.efforts, self._args.chat_template_kwargs or {})
+
     def _write_description(self) -> None:
-        args = self._args
-        settings = {name: getattr(args, name) for name in ("backend", "baseline", "efforts", "cost", "seed")}
-        self.folder.write_document(
-            "run.json",
-            {
-                "model": self._trainer.model.config.name_or_path or self._trainer.model.config.model_type,
-                **settings,
-                "versions": {name: metadata.version(name) for name in ("swe2-trl", "trl", "transformers", "torch")},
-                "warnings": list(self._warnings.values()),
-            },
-        )
+        args, config = self._args, self._trainer.model.config
+        description = {
+            "model": config.name_or_path or config.model_type,
+            "backend": args.backend_name,
+            **{name: getattr(args, name) for name in ("baseline", "efforts", "cost", "seed")},
+            "versions": {name: metadata.version(name) for name in ("swe2-trl", "trl", "transformers", "torch")},
+            "warnings": list(self._warnings.values()),
+        }
+        self.folder.write_document("run.json", description)

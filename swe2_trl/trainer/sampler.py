@@ -19,7 +19,7 @@ from swe2_trl.rollout.loop import drive
 from swe2_trl.rollout.sampling import Sampling
 from swe2_trl.rollout.workers import Workers
 from swe2_trl.trainer.data import prompt_of
-from swe2_trl.trainer.efforts import check_efforts
+from swe2_trl.trainer.efforts import check_efforts, warn_if_templated
 from swe2_trl.trainer.seams import TRLChat, TRLGeneration
 
 if TYPE_CHECKING:
@@ -42,7 +42,9 @@ class Sampler:
         self.close_environments = functools.partial(_close_environments, self.pool, self._trl_environments)
         weakref.finalize(self, self.close_environments)
         self._workers = Workers(args.tool_threads, args.tool_timeout_seconds, self._event_loop)
-        render = functools.partial(self.chat.encode_prompt, prompt_of(next(iter(trainer.train_dataset))), schemas=[])
+        prompt = prompt_of(next(iter(trainer.train_dataset)))
+        warn_if_templated(prompt, trainer.efforts, self.chat.special_tokens)
+        render = functools.partial(self.chat.encode_prompt, prompt, schemas=[])
         check_efforts(trainer.efforts, args, None if trainer.rollout_func else render, bool(trainer.tools))
 
         self.generation = TRLGeneration(trainer, sampling, self.sync) if backend_class.has_own_weights else None

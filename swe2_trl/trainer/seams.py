@@ -1,6 +1,7 @@
 """The private helpers of TRL that we borrow. Those that we override are in `trainer.py`."""
 
 import functools
+import inspect
 import itertools
 import json
 import logging
@@ -23,6 +24,8 @@ from swe2_trl.trainer.data import NO_IMAGES
 # Short tool results and turns recur all the time ("ok", "read parser.py"), and rendering them is slow.
 CACHED_CHARS = 256
 CACHED_TOKENS = 64
+# A tool call that is nested deeper is taken as plain text. It would overflow the stack of whatever logs it.
+MAX_MESSAGE_DEPTH = 32
 
 
 @contextmanager
@@ -51,6 +54,11 @@ def without_episode_dumps() -> Iterator[None]:
         logger.removeFilter(keep)
 
 
+def graded_environment_type(reward_function: Any) -> type:
+    """The class whose `get_reward` TRL made this reward function to call."""
+    return inspect.signature(reward_function).parameters["_env_type"].default
+
+
 def log_probability(trainer: Any, episode: Episode) -> torch.Tensor:
     """The log-probability of an episode's sampled tokens, with its graph, as TRL's loss would compute it."""
     ids = torch.tensor([episode.prompt_ids + episode.completion_ids], device=trainer.accelerator.device)
@@ -68,6 +76,7 @@ class TRLChat:
 
     def __init__(self, trainer: Any) -> None:
         self._trainer, self._tokenizer = trainer, trainer._tokenizer
+        self.special_tokens = [t.content for t in self._tokenizer.added_tokens_decoder.values() if t.special]
         self._last_prompt: tuple[Any, list[int]] = (None, [])
         self._cache: dict[Any, Any] = {}
 
@@ -102,7 +111,9 @@ class TRLChat:
     def _parse(self, ids: list[int], prefix: list[int], schemas: list[dict[str, Any]]) -> Message:
         if any(getattr(self._tokenizer, name, None) for name in ("response_template", "response_schema")):
             try:
-                return parse_response(self._tokenizer, ids, prefix=prefix, tools=schemas)
+                message = parse_response(self._tokenizer, ids, prefix=prefix, tools=schemas)
+                if _fits_depth(message, MAX_MESSAGE_DEPTH):
+                    return message
             except (RecursionError, LookupError, AttributeError, ArithmeticError):
                 pass  # TRL falls back to plain text on malformed output, but not on all of it
         return {"role": "assistant", "content": self.decode(ids)}
@@ -117,6 +128,11 @@ class TRLChat:
                 self._cache.clear()
             self._cache[key] = compute()
         return self._cache[key]
+
+
+def _fits_depth(value: Any, depth: int) -> bool:
+    children = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return depth > 0 and all(_fits_depth(child, depth - 1) for child in children)
 
 
 class TRLGeneration(VLLMGeneration):

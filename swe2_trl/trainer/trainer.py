@@ -1,7 +1,6 @@
 """`SWE2Trainer`. TRL keeps the loss, the optimizer, checkpoints and distribution. We supply episodes and rewards."""
 
 import copy
-import logging
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -12,7 +11,7 @@ import torch
 from accelerate.utils import gather_object
 from trl import GRPOTrainer
 
-from swe2_trl.errors import InputError, did_you_mean
+from swe2_trl.errors import InputError
 from swe2_trl.objective.cost import parse_prices
 from swe2_trl.objective.effort import Effort, deal, parse_efforts
 from swe2_trl.objective.frontier import Frontier
@@ -26,12 +25,10 @@ from swe2_trl.trainer.guard import MismatchGuard
 from swe2_trl.trainer.measure import measure
 from swe2_trl.trainer.positions import positions_from_mask
 from swe2_trl.trainer.records import Record, score
-from swe2_trl.trainer.rewards import environment_grades, guarded
+from swe2_trl.trainer.rewards import Rewards
 from swe2_trl.trainer.run import Run
 from swe2_trl.trainer.sampler import Sampler
 from swe2_trl.trainer.seams import overridden, without_episode_dumps
-
-logger = logging.getLogger(__name__)
 
 Batch = dict[str, Any]
 
@@ -74,14 +71,15 @@ class SWE2Trainer(GRPOTrainer):
     ) -> None:
         args = _checked_config(args, model)
         check_datasets(train_dataset, eval_dataset, args, environment_factory is not None, bool(tools))
-        backend_class = find_backend(args.backend or "transformers")
-        read_sampling(args)  # to refuse before the model loads
+        _refuse_prompt_learning(peft_config or getattr(model, "active_peft_config", None))
+        backend_class = find_backend(args.backend_name)
+        read_sampling(args, rollout_func is not None)  # to refuse before the model loads
         self.efforts = list(parse_efforts(args.efforts).values())
         self.environment_owns_tasks = train_dataset is None
         functions = (
             list(reward_funcs) if isinstance(reward_funcs, list) else [reward_funcs] * (reward_funcs is not None)
         )
-        self._user_functions = len(functions)  # TRL appends one for each environment that has a `get_reward`
+        own_functions = len(functions)  # TRL appends one for each environment that has a `get_reward`
 
         # With `use_vllm`, TRL would start an engine of its own.
         with overridden(args, use_vllm=False, generation_kwargs=args.generation_kwargs if not args.use_vllm else None):
@@ -101,11 +99,11 @@ class SWE2Trainer(GRPOTrainer):
                 rollout_func=rollout_func,
                 environment_factory=environment_factory,
             )
-        self._decisive = self._find_success_reward()
+        self.rewards = Rewards(self, own_functions)
         self._prices = parse_prices(args.cost)
-        self._sampling = read_sampling(args, self.eos_token_ids)
+        self._sampling = read_sampling(args, rollout_func is not None, self.eos_token_ids)
         # An engine manages its own memory, so measuring can fill it even where training batches are small.
-        roomy = backend_class.has_own_weights and environment_factory is None and rollout_func is None
+        roomy = backend_class.has_own_weights and not (environment_factory or tools or rollout_func)
         self.measuring_batch_size = max(args.per_device_train_batch_size * args.steps_per_generation, 256 * roomy)
         self.sampler = Sampler(self, backend_class, self._sampling)
         if self.sampler.generation is not None:
@@ -113,7 +111,7 @@ class SWE2Trainer(GRPOTrainer):
             self.vllm_generation.llm = getattr(self.sampler.backend, "llm", None)
         self._guard = MismatchGuard(self, self._sampling)
         self.run = Run(self)
-        self.callback_handler.callbacks.insert(0, self.run)  # first, to calibrate before a progress bar starts timing
+        self.callback_handler.callbacks.insert(0, self.run)
 
         self._episodes: Sequence[Episode] = ()
         self._lent_environments: list[Any] | None = None
@@ -125,13 +123,7 @@ class SWE2Trainer(GRPOTrainer):
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
         self.run.prepare(resume_from_checkpoint)
         try:
-            output = super().train(resume_from_checkpoint, *args, **kwargs)
-            try:
-                self.run.finish()
-            except Exception:
-                # The caller has yet to save the model, and weeks of training must not be lost to a report.
-                logger.exception("Training is complete, but measuring or reporting it failed. Try `swe2 eval`.")
-            return output
+            return super().train(resume_from_checkpoint, *args, **kwargs)
         finally:
             self.is_in_train = False
             self.sampler.close_environments()
@@ -159,7 +151,7 @@ class SWE2Trainer(GRPOTrainer):
     @property
     def cost_penalty(self) -> dict[str, float] | None:
         """Each effort's current lambda. None until it is calibrated."""
-        return self.run.cost_penalty
+        return self.run.penalty.values
 
     @property
     def batch_efforts(self) -> list[Effort]:
@@ -183,7 +175,7 @@ class SWE2Trainer(GRPOTrainer):
         """Give each row its group and effort, which follow from the seed and the position in the data alone."""
         groups = len(rows) * self.accelerator.num_processes // self._group_size
         if self.model.training:
-            first_group = self._step // (self.args.steps_per_generation * self.num_iterations) * groups
+            first_group, self.run.groups_dealt = self.run.groups_dealt, self.run.groups_dealt + groups
         else:
             first_group, self._eval_groups = self._eval_groups, self._eval_groups + groups
         start = first_group * self._group_size + self.accelerator.process_index * len(rows)
@@ -219,12 +211,7 @@ class SWE2Trainer(GRPOTrainer):
         return result
 
     def _calculate_rewards(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-        functions = [
-            guarded(function, name, self._episodes, self.run.watch.has_scored)
-            if index < self._user_functions or self.rollout_func is not None
-            else environment_grades(name, self._episodes)
-            for index, (function, name) in enumerate(zip(self.reward_funcs, self.reward_func_names, strict=True))
-        ]
+        functions = self.rewards.functions_for(self._episodes)
         environments = self.environments or self._lent_environments
         with overridden(self, reward_funcs=functions, environments=environments), without_episode_dumps():
             scores = super()._calculate_rewards(*args, **kwargs)
@@ -232,7 +219,7 @@ class SWE2Trainer(GRPOTrainer):
         self._records = gather_object([Record.of(episode, step, self._prices) for episode in self._episodes])
         scores[torch.tensor([record.ending is Ending.ENVIRONMENT_ERROR for record in self._records])] = torch.nan
         weighted = (scores.cpu().double() * self.reward_weights.cpu().double()).numpy()
-        score(self._records, weighted, self._decisive, self.cost_penalty, self._group_size, self.args)
+        score(self._records, weighted, self.rewards.decisive, self.cost_penalty, self._group_size, self.args)
         return scores
 
     def _log_batch(self, records: list[Record]) -> None:
@@ -282,19 +269,17 @@ class SWE2Trainer(GRPOTrainer):
         was_training = self.model.training
         self.model.eval()
         self.sampler.forget_sync()
-        scratch = {
+        sizes = {"num_generations": group_size, "num_generations_eval": group_size}
+        scratch: dict[str, Any] = sizes | {
             "_metrics": {"eval": defaultdict(list)},
             "_logs": copy.deepcopy(self._logs),
-            "num_generations": group_size,
-            "num_generations_eval": group_size,
             "beta": 0.0,
         }
-        # With these aligned, TRL doesn't score the batch for an importance ratio.
-        aligned = overridden(
-            self.args, gradient_accumulation_steps=self.args.steps_per_generation * self.num_iterations
-        )
+        # With one optimizer step to a batch, TRL doesn't score the batch for an importance ratio.
+        steps = self.args.steps_per_generation * self.num_iterations
+        settings = overridden(self.args, gradient_accumulation_steps=steps, **sizes)
         try:
-            with overridden(self, **scratch), aligned, self.sampler.session():
+            with overridden(self, **scratch), settings, self.sampler.session():
                 yield
         finally:
             self.model.train(was_training)
@@ -319,16 +304,6 @@ class SWE2Trainer(GRPOTrainer):
     def _group_size(self) -> int:
         return self.num_generations if self.model.training else self.num_generations_eval
 
-    def _find_success_reward(self) -> int | None:
-        name, names = self.args.success_reward, self.reward_func_names
-        if name is None:
-            return None
-        if name not in names:
-            raise InputError(f"`success_reward` is `{name}`, which is no reward function. {did_you_mean(name, names)}")
-        if names.count(name) > 1 or self.reward_weights[names.index(name)] <= 0:
-            raise InputError(f"`success_reward` must name one function with a positive weight, but `{name}` doesn't.")
-        return names.index(name)
-
 
 def _checked_config(args: Any, model: Any) -> SWE2Config:
     if args is None:
@@ -338,3 +313,8 @@ def _checked_config(args: Any, model: Any) -> SWE2Config:
         raise InputError(f"`args` is a {type(args).__name__}. Change it to `SWE2Config`, which takes the same fields.")
     checks.normalize(args)  # fields may have been set since it was made
     return args
+
+
+def _refuse_prompt_learning(peft_config: Any) -> None:
+    if getattr(peft_config, "is_prompt_learning", False):
+        raise InputError("Adapters that learn a prompt or a prefix can't be sampled from token by token. Use LoRA.")

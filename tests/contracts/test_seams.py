@@ -43,7 +43,6 @@ READS = {
     "_get_tool_suffix_ids": "chat_template_kwargs",
     "_generate": "vllm_generation _last_loaded_step",
     "_compute_loss": "use_vllm _get_per_token_logps_and_entropies",
-    "_prepare_inputs": "_step",
     "log": "_metrics _logs",
     "__init__": "_environment_pool _standalone_tools _tokenizer eos_token_ids async_loop",
 }

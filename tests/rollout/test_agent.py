@@ -1,6 +1,7 @@
 """The agent loop, through the trainer: limits, failures, tool time and clean-up."""
 
 import asyncio
+import itertools
 import logging
 import os
 import signal
@@ -57,6 +58,8 @@ def workshop():
                 time.sleep(0.2)
             if what == "alarm":
                 signal.signal(signal.SIGALRM, signal.getsignal(signal.SIGALRM))
+            if what == "unprintable":
+                return 10**5000
             if what == "leak":
                 return os.environ["LAB_API_KEY"]
             return "x" * int(what) if what.isdigit() else "\ud800" if what == "surrogate" else "ok"
@@ -100,6 +103,7 @@ def do(what):
     [
         (do("raise"), "tool_error", 1, "do raised ValueError: 'No.'"),
         (do("exit"), "tool_error", 1, "do raised SystemExit"),
+        (do("unprintable"), "tool_error", 1, "do raised ValueError"),
         (do("hang"), "tool_timeout", 1, "do timed out after 0.5 s"),
         (tool_call("wait"), "tool_timeout", 1, "wait timed out"),
         (do(str(10**9)), "output_limit", 1, "do returned 1,000,000,000 characters"),
@@ -128,7 +132,17 @@ def test_a_call_that_fits_no_tool_is_shown_to_the_model_which_goes_on(play):
     assert (row["ending"], row["turns"], row["tool_failures"]) == ("done", 5, 4)
 
 
-@pytest.mark.parametrize("text", ['{"name": 5, "arguments": {}}', '{"name": "do", "arguments": [1]}', "[" * 3000, "{"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"name": 5, "arguments": {}}',
+        '{"name": "do", "arguments": [1]}',
+        "{",
+        "[" * 2000,
+        '{"name": "do", "arguments": {"what": ' + "[" * 700 + "]" * 700 + "}}",
+    ],
+    ids=lambda text: text[:30],
+)
 def test_malformed_calls_do_not_stop_the_step(play, text):
     assert play([f"<tool_call>\n{text}\n</tool_call>"])[0]["success"] == 1
 
@@ -186,6 +200,13 @@ def test_tool_time_leaves_out_queueing_and_a_timeout_is_charged_in_full(play):
     assert all(0.2 <= row["cost"] < 1.5 for row in rows[1:3])
 
 
+def test_a_cost_that_rests_on_the_clock_gets_a_warning(play, caplog):
+    play([do("nap")])
+    assert "wall time of tools" not in caplog.text
+    play([do("nap")], cost=SECONDS_ONLY)
+    assert "wall time of tools" in caplog.text
+
+
 def test_declared_seconds_replace_the_clock_and_episode_over_ends_the_episode(play, workshop):
     class Declaring(workshop):
         tool_seconds = 7.0
@@ -235,13 +256,74 @@ def test_a_failed_reset_or_an_overlong_prompt_is_unscored(play, workshop):
     assert "reset raised KeyError" in rows[8]["error"]
 
 
-def test_a_run_that_can_score_nothing_stops_with_the_cause(play, workshop):
+@pytest.mark.parametrize(("good_resets", "groups"), [(0, 8), (32, 80)])
+def test_a_run_that_can_score_nothing_stops_with_the_cause(play, workshop, good_resets, groups):
+    resets = itertools.count()
+
     class Broken(workshop):
         def reset(self, **row):
-            raise OSError("No disk.")
+            super().reset()
+            if next(resets) >= good_resets:
+                raise OSError("No disk.")
 
-    with pytest.raises(InputError, match=r"No episode could be scored in 10 batches.*No disk"):
+    with pytest.raises(InputError, match=f"No episode could be scored in {groups} groups.*No disk"):
         play(environment_factory=Broken, max_steps=30, per_device_train_batch_size=32)
+
+
+def test_a_dead_environment_is_replaced_even_if_that_fails_at_first(play, workshop):
+    class Mortal(workshop):
+        def __init__(self):
+            super().__init__()
+            if len(self.built) == 5:
+                raise ConnectionError("The service is down.")
+
+        def reset(self, **row):
+            super().reset()
+            if self is self.built[0]:
+                raise ConnectionError("The sandbox is gone.")
+
+    play(environment_factory=Mortal, max_steps=3)
+    assert values(logged(play.trainer), "unscored") == [0.25, 0.25, 0]
+
+
+def test_hanging_the_grader_scores_no_better_than_failing(play, workshop):
+    class Signed(workshop):
+        def get_reward(self):
+            return -1.0 if self.mode == "1" else super().get_reward()
+
+    rows = play([do("hang_grader")], [do("1")], environment_factory=Signed, tool_timeout_seconds=1)
+    assert values(rows, "success") == [-1, -1, 1, 1]
+
+
+def test_environment_classes_of_one_name_keep_their_own_rewards(play):
+    def kind(score):
+        return type("Environment", (), {"reset": lambda self, **row: "Go.", "get_reward": lambda self: score})
+
+    options = {"train_dataset": Dataset.from_dict({"environment": ["a", "b"]}), "per_device_train_batch_size": 8}
+    assert set(values(play(environment_factory={"a": kind(1.0), "b": kind(0.25)}, **options), "success")) == {1, 0.25}
+
+
+def test_an_image_from_an_environment_is_refused(play, workshop):
+    class Camera(workshop):
+        def reset(self, **row):
+            return [{"type": "image", "image": object()}]
+
+    with pytest.raises(InputError, match="returned an image"):
+        play(environment_factory=Camera)
+
+
+@pytest.mark.parametrize("cause", ["transient", "one episode"])
+def test_a_reward_that_compares_episodes_still_sees_them_together_after_raising(play, caplog, cause):
+    calls = itertools.count()
+
+    def crowd(completions, **_):
+        if next(calls) == 0 or (cause == "one episode" and max(map(len, completions)) > 1):
+            raise TimeoutError
+        return [len(completions)] * len(completions)
+
+    expected = [5] * 4 if cause == "transient" else [None, 4, 4, 4]
+    assert values(play([do("1")], reward_funcs=crowd), "success") == expected
+    assert "crowd raised TimeoutError" in caplog.text
 
 
 def test_a_reward_function_that_raises_on_one_episode_leaves_only_that_one_unscored(play):

@@ -4,6 +4,8 @@ import pickle
 
 import pytest
 from datasets import Dataset, IterableDataset
+from peft import PromptTuningConfig
+from support.models import byte_tokenizer
 from support.trainers import TRL_SETTINGS, starts_even, tasks
 from trl import GRPOConfig
 
@@ -75,7 +77,10 @@ def test_lambda_can_come_from_a_frontier_file(tmp_path):
 
 
 def test_the_backend_follows_use_vllm_unless_it_is_named():
-    assert [config().backend, config(use_vllm=True).backend] == ["transformers", "vllm"]
+    assert [config().backend_name, config(use_vllm=True).backend_name] == ["transformers", "vllm"]
+    later = config()
+    later.use_vllm = True
+    assert later.backend_name == "vllm"
     assert config(backend="vllm").use_vllm
     assert not config(backend="transformers", use_vllm=True).use_vllm
 
@@ -107,7 +112,9 @@ CHAT_WITH_IMAGE = [{"role": "user", "content": [{"type": "image", "text": ""}]}]
         ({"engine_kwargs": {"enforce_eager": True}}, "vLLM, which is not in use"),
         ({"success_reward": "start_even"}, "Did you mean `starts_even`"),
         ({"top_p": 0.8}, "Add `top_k=512`"),
-        ({"repetition_penalty": 1.2}, "changes the sampler's probabilities"),
+        ({"top_k": 50, "use_vllm": True, "rollout_func": print}, "can't return the tokens that `top_k`"),
+        ({"peft_config": PromptTuningConfig(num_virtual_tokens=2)}, "Use LoRA"),
+        ({"repetition_penalty": 1.2}, "change the sampler's probabilities"),
         ({"generation_kwargs": {"temperature": 0.5}}, "Set `temperature` instead"),
     ],
 )
@@ -140,3 +147,15 @@ def test_a_field_that_is_set_afterwards_is_still_checked():
     args.scale_rewards = "group"
     with pytest.raises(InputError, match="breaks the objective"):
         SWE2Trainer("never-loaded", starts_even, args, tasks())
+
+
+def test_a_template_without_a_system_role_is_explained(make_trainer):
+    tokenizer = byte_tokenizer()
+    tokenizer.chat_template = "{{ raise_exception('No system role') if messages[0].role == 'system' }}{{ messages }}"
+    with pytest.raises(InputError, match="can't render effort `medium`: No system role"):
+        make_trainer(processing_class=tokenizer)
+
+
+def test_prompts_that_are_already_templated_get_a_warning(make_trainer, caplog):
+    make_trainer(train_dataset=Dataset.from_dict({"prompt": ["<|im_start|>user Hi"]}))
+    assert "already applied" in caplog.text

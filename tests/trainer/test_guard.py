@@ -38,3 +38,10 @@ def test_dropout_that_the_user_keeps_is_named_and_does_not_stop_the_run(make_tra
     trainer = make_trainer(model=tiny_model("absolute_positions"), disable_dropout=False, max_steps=2)
     assert trainer.train().global_step == 2
     assert caplog.text.count("the model has dropout") == 1
+
+
+def test_mixed_precision_that_comes_from_accelerate_counts_too(make_trainer, monkeypatch):
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "bf16")
+    trainer = make_trainer(backend_class=off_by(0.05))
+    assert trainer.accelerator.mixed_precision == "bf16"
+    assert trainer.train().global_step == 1

@@ -3,16 +3,17 @@
 import logging
 import math
 import random
+import subprocess
 from pathlib import Path
 
 import pytest
 import torch
 from support.trainers import SECONDS_ONLY, document, fixed_scores, lines, logged, rollouts, tasks, values
+from transformers import TrainerCallback
 
 from swe2_trl import InputError, apply_effort
 
 CALIBRATED = {"cost_penalty": "auto", "final_eval": True}
-EFFORTS = ("medium", "high", "max")
 
 
 def simulated(behaviour):
@@ -67,13 +68,73 @@ def test_calibration_can_keep_to_the_training_tasks(make_trainer):
     assert (base["held_out"], base["points"]["max"]["tasks"]) == (False, 8)
 
 
-@pytest.mark.parametrize(("score", "cause"), [(0.0, "Nothing was solved"), (-1.0, "negative"), (None, "was scored")])
+@pytest.mark.parametrize(("score", "cause"), [(0.0, "Nothing was solved"), (None, "was scored")])
 def test_a_dataset_that_gives_no_slope_stops_before_training_and_names_the_setting(make_trainer, score, cause):
     trainer = make_trainer(reward_funcs=fixed_scores(score), **CALIBRATED | {"calibration_tasks": 2})
     with pytest.raises(InputError, match=f"(?s){cause}.*cost_penalty: "):
         trainer.train()
     assert trainer.state.global_step == 0
     assert lines(Path(trainer.args.output_dir) / "measurements/step-000000.jsonl"), "the user can see why"
+
+
+def test_a_negative_score_stops_calibration_at_once_and_the_advice_works(make_trainer):
+    batches = []
+    trainer = make_trainer(
+        reward_funcs=lambda prompts, **_: batches.append(1) or [-1.0] * len(prompts), cost_penalty="auto"
+    )
+    with pytest.raises(InputError, match=r"negative.*`success_reward`.*cost_penalty: "):
+        trainer.train()
+    assert (len(batches), trainer.num_generations, trainer.args.gradient_accumulation_steps) == (1, 4, 1)
+    trainer.args.cost_penalty = 2.0
+    assert trainer.train().global_step == 1
+    assert rollouts(trainer)[0]["cost_penalty"] == 2
+
+
+def test_a_format_reward_does_not_make_quitting_pay(make_trainer, caplog):
+    options = simulated(lambda effort, step: (2, 0.3)) | {"cost_penalty": "auto"}
+    options["reward_funcs"] = [options["reward_funcs"], fixed_scores(1.0)]
+    trainer = make_trainer(**options)
+    trainer.train()
+    point = document(trainer, "frontier.json")["checkpoints"][0]["points"]["medium"]
+    assert point["solve_rate"] == pytest.approx(1.3, abs=0.06)
+    assert point["solve_rate"] - trainer.cost_penalty["medium"] * point["cost"] > 1
+    assert "Name the one that means solved in `success_reward`" in caplog.text
+
+
+def test_both_measurements_happen_while_the_users_callbacks_are_up(make_trainer):
+    class Judge(TrainerCallback):
+        up = False
+
+        def on_train_begin(self, *args, **kwargs):
+            self.up = True
+
+        def on_train_end(self, *args, **kwargs):
+            self.up = False
+
+    judge = Judge()
+    trainer = make_trainer(reward_funcs=lambda prompts, **_: [float(judge.up)] * len(prompts), **CALIBRATED)
+    trainer.add_callback(judge)
+    trainer.train()
+    assert [c["points"]["max"]["solve_rate"] for c in document(trainer, "frontier.json")["checkpoints"]] == [1, 1]
+
+
+def test_a_rising_share_of_unscored_episodes_is_warned_of(make_trainer, caplog):
+    options = simulated(healthy)
+    options["reward_funcs"] = lambda won, trainer_state, **_: [
+        w or (None if trainer_state.global_step > 5 else 0) for w in won
+    ]
+    make_trainer(max_steps=12, **options).train()
+    assert "The share of unscored episodes rose from 0%" in caplog.text
+
+
+def test_an_evaluation_that_scores_nothing_does_not_stop_training(make_trainer):
+    trainer = make_trainer(
+        reward_funcs=lambda task_id, **_: [None if name == "unlabelled" else 1.0 for name in task_id],
+        eval_dataset=tasks(80).map(lambda row: {"task_id": "unlabelled"}),
+        eval_strategy="steps", eval_steps=1, num_generations_eval=1, max_completion_length=2,
+    )
+    trainer.train()
+    assert logged(trainer)[0]["eval_unscored"] == 1
 
 
 def test_lambda_is_fixed_unless_it_is_recalibrated(make_trainer):
@@ -140,6 +201,43 @@ def test_a_resumed_run_keeps_its_lambda_and_equals_the_uninterrupted_one(make_tr
     assert values(logged(resumed), "step") == [1, 2, 3, 4]
     assert document(resumed, "frontier.json") == frontier
     torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict())
+
+
+def test_resuming_follows_the_latest_lambdas_given_and_refuses_old_ones_under_new_prices(make_trainer, tmp_path):
+    def go_on(steps, **options):
+        trainer = make_trainer(output_dir=tmp_path, max_steps=steps, save_strategy="steps", save_steps=1, **options)
+        trainer.train(resume_from_checkpoint=steps > 1)
+        return trainer
+
+    go_on(1, cost_penalty=1.0)
+    go_on(2, cost_penalty=5.0, ignore_data_skip=True)
+    go_on(3, cost_penalty="auto")
+    rows = rollouts(go_on(4, cost_penalty=1.0))[::4]
+    assert values(rows, "cost_penalty") == [1, 5, 5, 1]
+    assert values(rows, "group_id") == [0, 1, 2, 3]
+    with pytest.raises(InputError, match="were meant for `cost: "):
+        go_on(5, cost_penalty=1.0, cost={"usd_per_hour": 50})
+
+
+def test_a_resumed_run_still_compares_with_how_it_began(make_trainer, tmp_path, caplog):
+    options = {"output_dir": tmp_path, "save_strategy": "steps", "save_steps": 6}
+    make_trainer(max_steps=6, **options, **simulated(healthy)).train()
+    quitting = simulated(lambda effort, step: (0.2, 0.02) if effort == "medium" else healthy(effort, step))
+    make_trainer(max_steps=12, **options, **quitting).train(resume_from_checkpoint=True)
+    assert "`medium` is learning to give up" in caplog.text
+
+
+def test_episodes_are_ignored_by_git_and_so_by_push_to_hub(make_trainer):
+    trainer = make_trainer(final_eval=True)
+    trainer.train()
+    trainer.save_model()
+    folder = Path(trainer.args.output_dir)
+    subprocess.run(["git", "init", "-q"], cwd=folder, check=True)
+    kept = subprocess.check_output(
+        ["git", "ls-files", "--others", "--exclude-standard"], cwd=folder, text=True
+    ).split()
+    assert {"efforts.json", "frontier.json", "model.safetensors"} <= set(kept)
+    assert not [name for name in kept if b"Task x" in (folder / name).read_bytes()]
 
 
 def test_a_new_run_in_the_same_folder_neither_mixes_with_the_old_nor_destroys_it(make_trainer):

@@ -1,7 +1,9 @@
 """Samples from the trainer's own model, with continuous batching and a KV cache that lasts between turns."""
 
+import itertools
 import random
 import sys
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -90,12 +92,15 @@ class TransformersBackend(Backend):
             return self._advance(self._batch)
 
     def _admit(self) -> None:
-        rows, self._waiting = self._waiting, []
-        prefixes = [self._prefix_of(row) for row in rows]
-        # New prompts are read apart from resumed turns, since a batch reads as many tokens as its longest row needs.
-        for resumed in (False, True):
-            if chosen := [(r, p) for r, p in zip(rows, prefixes, strict=True) if (p is not None) == resumed]:
-                self._prefill(chosen)
+        # A batch reads as many tokens as its longest row needs, so rows with far more to read are kept apart.
+        alike: dict[int, list[tuple[_Row, Prefix | None]]] = defaultdict(list)
+        for row in self._waiting:
+            prefix = self._prefix_of(row)
+            unread = len(row.request.token_ids) - (len(prefix.token_ids) if prefix else 0)
+            alike[unread.bit_length() // 2].append((row, prefix))
+        self._waiting = []
+        for rows in alike.values() if self._decoder.can_splice else [list(itertools.chain(*alike.values()))]:
+            self._prefill(rows)
 
     def _prefix_of(self, row: _Row) -> Prefix | None:
         prefix = self._prefixes.pop(row.key, None)

@@ -138,7 +138,7 @@ def _check(trainer: "SWE2Trainer") -> None:
 def _engine_arguments(trainer: "SWE2Trainer", sampling: Sampling, folder: str) -> dict[str, Any]:
     args, accelerator = trainer.args, trainer.accelerator
     episodes = max(args.per_device_train_batch_size * args.steps_per_generation, trainer.measuring_batch_size)
-    dtype = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else trainer.model.dtype
+    dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(accelerator.mixed_precision, trainer.model.dtype)
     arguments = {
         "model": folder,
         "load_format": "dummy",
