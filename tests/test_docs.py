@@ -29,7 +29,8 @@ def test_the_example_environment_trains_and_the_readme_asks_the_result(make_trai
         backend_class=scripted(lambda key: [tool_call("guess", number=n) for n in range(key, 4)]),
         environment_factory=names["Guessing"],
         train_dataset=Dataset.from_dict({"secret": [3]}),
-        cost=SECONDS_ONLY, max_completion_length=900,
+        cost=SECONDS_ONLY,
+        max_completion_length=900,
     )
     trainer.train()
     assert values(rollouts(trainer), "cost") == [8, 6, 4, 2]

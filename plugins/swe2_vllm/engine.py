@@ -52,8 +52,7 @@ class Engine:
         with torch.no_grad(), _without_false_alarms(), cpu.repacking(model) if self._on_cpu else nullcontext():
             # One call for everything: vLLM restores any layer that a call leaves incomplete.
             self._worker.reload_weights(weights_iterator=to_checkpoint(self._fingerprints.record(weights)))
-        if not self.llm.reset_prefix_cache():
-            raise RuntimeError("vLLM kept a prefix cache made with the old weights, since requests were running.")
+        self._reset_prefix_cache()
         self.lost_weights = False
         return self._fingerprints.differing()
 
@@ -70,6 +69,14 @@ class Engine:
 
     def close(self) -> None:
         self.llm.llm_engine.engine_core.shutdown()
+
+    def _reset_prefix_cache(self) -> None:
+        # A scheduler that runs ahead of the GPU may hold the blocks of finished requests for a few more steps.
+        for _ in range(8):
+            if self.llm.reset_prefix_cache():
+                return
+            self.llm.llm_engine.step()
+        raise RuntimeError("vLLM kept a prefix cache made with the old weights, since requests were running.")
 
     def _wake(self, part: str) -> None:
         if part in self._asleep:

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ OVERRIDES = "Any setting of the recipe can be overridden, as in --max_steps 10."
 
 
 def add_parser(commands: Any) -> None:
-    _add(commands, "train", _train, "Calibrate, train, measure and report", prints_result=False)
+    _add(commands, "train", _train, "Calibrate, train, measure and report")
     evaluate = _add(commands, "eval", _evaluate, "Measure a model's frontier")
     gradients = _add(commands, "gradients", _gradients, "Compare the baselines' gradient variance on a model")
     gradients.add_argument("--groups", type=int, default=48, help="how many groups to sample (default: 48)")
@@ -20,21 +21,22 @@ def add_parser(commands: Any) -> None:
     _add(commands, "doctor", _doctor, "Check the install, and a recipe, without training", needs_config=False)
 
 
-def _add(
-    commands: Any, name: str, run: Any, summary: str, prints_result: bool = True, needs_config: bool = True
-) -> Any:
+def _add(commands: Any, name: str, run: Any, summary: str, needs_config: bool = True) -> Any:
     parser = commands.add_parser(name, help=summary, description=f"{summary}.", epilog=OVERRIDES, allow_abbrev=False)
     parser.add_argument("--config", required=needs_config, help="a recipe's YAML file, or a shipped recipe's name")
-    if prints_result:
-        parser.add_argument("--json", action="store_true", help="print one JSON document")
+    parser.add_argument("--json", action="store_true", help="print one JSON document, and nothing else")
     parser.set_defaults(run=run, overrides=[])
     return parser
 
 
 def _train(args: argparse.Namespace) -> None:
-    from swe2_trl.recipe.commands import train
+    from swe2_trl.documents import read_versioned
+    from swe2_trl.recipe.commands import output_to_stderr, train
 
-    train(args.config, args.overrides)
+    with output_to_stderr() if args.json else nullcontext():
+        folder = train(args.config, args.overrides)
+    if args.json and folder:
+        _show(args, {"output_dir": str(folder), **read_versioned(folder / "frontier.json")}, None)
 
 
 def _evaluate(args: argparse.Namespace) -> None:

@@ -36,11 +36,13 @@ def open_trainer(config: str, overrides: Sequence[str], checkpoint: Path | None 
         trainer.close()
 
 
-def train(config: str, overrides: Sequence[str]) -> None:
+def train(config: str, overrides: Sequence[str]) -> Path | None:
+    """Returns the run folder, on the process that wrote it."""
     with open_trainer(config, overrides) as trainer:
         resume = trainer.args.resume_from_checkpoint
         trainer.train({"true": True, "false": False}.get(str(resume).lower(), resume))
         trainer.save_model()
+        return trainer.run.folder.path if trainer.run.folder.writes else None
 
 
 @contextmanager

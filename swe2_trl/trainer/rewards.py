@@ -77,7 +77,8 @@ class Rewards:
                 scores, bugs = await _recover(lambda places: invoke(_select(arguments, places)), name, episodes)
                 if bugs == len(episodes) and not run.watch.has_scored:
                     raise  # it has never worked
-                run.warn([(f"retry:{name}", f"{name} raised {describe(error)} on a batch, and was called again.")])
+                message = f"{name} raised {describe(error)} on a batch, and was called again."
+                run.warn([(f"retry:{name}", message)], local=True)
                 return scores
 
         def call(**arguments: Any) -> Scores:

@@ -134,10 +134,10 @@ class Run(TrainerCallback):
         if self._recording:
             self.folder.write_metrics(state.global_step, logs)
 
-    def warn(self, findings: Iterable[tuple[str, str]]) -> None:
-        """Tell the user of each kind of trouble once."""
+    def warn(self, findings: Iterable[tuple[str, str]], local: bool = False) -> None:
+        """Tell the user of each kind of trouble once. `local` findings are known to this rank alone."""
         for kind, message in findings:
-            if kind not in self._warnings:
+            if kind not in self._warnings and (local or self.folder.writes):
                 message = printable(redact_secrets(message))
                 self._warnings[kind] = {"step": self._trainer.state.global_step, "message": message}
                 logger.warning(message)

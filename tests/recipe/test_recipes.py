@@ -66,7 +66,9 @@ def test_a_local_file_and_a_reward_by_path_train_and_eval_finds_the_same_frontie
     assert not Path("out/earlier-runs").exists()
 
 
-def test_the_gradient_diagnostic_and_the_doctor_print_json(recipe, capfd):
+def test_with_json_nothing_else_reaches_standard_output(recipe, capfd):
+    trained = json_from(capfd, "train", "--config", recipe())
+    assert (trained["output_dir"], values(trained["checkpoints"], "step")) == ("out", [0, 1])
     diagnosis = json_from(capfd, "gradients", "--config", recipe(), "--groups", "4")
     assert len(diagnosis["squared_norms"]) == 16
     report = json_from(capfd, "doctor", "--config", recipe())

@@ -131,7 +131,10 @@ def test_an_evaluation_that_scores_nothing_does_not_stop_training(make_trainer):
     trainer = make_trainer(
         reward_funcs=lambda task_id, **_: [None if name == "unlabelled" else 1.0 for name in task_id],
         eval_dataset=tasks(80).map(lambda row: {"task_id": "unlabelled"}),
-        eval_strategy="steps", eval_steps=1, num_generations_eval=1, max_completion_length=2,
+        eval_strategy="steps",
+        eval_steps=1,
+        num_generations_eval=1,
+        max_completion_length=2,
     )
     trainer.train()
     assert logged(trainer)[0]["eval_unscored"] == 1

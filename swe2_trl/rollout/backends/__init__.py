@@ -59,9 +59,9 @@ class Backend(ABC):
         """Whether the weights must be sent even if they haven't changed, as after sleep."""
         return False
 
-    @abstractmethod
     def load_weights(self, weights: "Iterable[tuple[str, torch.Tensor]]") -> None:
         """Take all of the policy's tensors, with any adapter merged in. Called outside a session."""
+        raise NotImplementedError(f"{type(self).__name__} has weights of its own, so it must be able to load them.")
 
     @abstractmethod
     def session(self) -> AbstractContextManager[None]:

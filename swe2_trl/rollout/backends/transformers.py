@@ -4,7 +4,7 @@ import itertools
 import random
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -52,9 +52,6 @@ class TransformersBackend(Backend):
         self._rows: list[_Row] = []
         self._batch: KVBatch | None = None
         self._prefixes: dict[int, Prefix] = {}
-
-    def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
-        raise TypeError("The transformers backend samples from the trainer's own weights, so it can't load others.")
 
     @contextmanager
     def session(self) -> Iterator[None]:
