@@ -32,6 +32,8 @@ ARMS = {
 # Per token of the completion. A read adds 7 tokens and takes 6.2 seconds on average, so this charges an average read
 # what the middle effort's calibrated lambda (0.033 a second) does.
 LENGTH_PENALTY = 0.03
+# The shortest whole episode, one edit and a closing word, goes free. Charging for it would make saying nothing pay.
+FREE_TOKENS = 9
 
 
 def run_arm(arm: str, seed: int, steps: int, out: Path) -> dict[str, Any]:
@@ -70,7 +72,7 @@ def train_with_stock_grpo(ours: Any) -> None:
     from swe2_trl.recipe.file import read_recipe
 
     def length_penalty(completion_ids: list[list[int]], **_: Any) -> list[float]:
-        return [-LENGTH_PENALTY * len(ids) for ids in completion_ids]
+        return [-LENGTH_PENALTY * max(len(ids) - FREE_TOKENS, 0) for ids in completion_ids]
 
     def with_effort(row: dict[str, Any], index: int) -> dict[str, Any]:
         return {"prompt": ours.efforts[index % len(ours.efforts)].condition(row["prompt"])}
