@@ -24,7 +24,7 @@ num_generations: 8
 per_device_train_batch_size: 64
 gradient_accumulation_steps: 3
 max_completion_length: 64
-max_steps: 300
+max_steps: 150
 learning_rate: 2.0e-3
 warmup_steps: 10
 lr_scheduler_type: linear
@@ -35,6 +35,6 @@ dataloader_pin_memory: false
 # The lab's tools return at once, so threads would only cost time.
 tool_threads: 0
 logging_steps: 1
-save_steps: 100
+save_steps: 50
 save_total_limit: 2
 report_to: none
