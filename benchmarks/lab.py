@@ -44,6 +44,7 @@ def run_arm(arm: str, seed: int, steps: int, out: Path) -> dict[str, Any]:
 
     folder = out / f"{arm}-{seed}"
     settings = {"seed": seed, "max_steps": steps, "output_dir": folder, "save_strategy": "no"}
+    settings["calibration_generations"] = 2  # the recipe is a quick demo, and measures more roughly
     if arm in ("too_large", "stock"):
         calibrated = json.loads((out / f"calibrated-{seed}" / "frontier.json").read_text())
     settings |= {

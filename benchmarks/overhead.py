@@ -46,6 +46,7 @@ class TakeTurns(TrainerCallback):
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **kwargs: Any) -> None:
         if "loss" in logs:
             self.seconds.append(time.perf_counter() - self.start)
+            print(f"{args.output_dir.split('/')[-1]}, step {state.global_step}: {self.seconds[-1]:.2f} s")
             self.tokens.add(logs["completions/mean_length"])
             self.theirs.release()
             self.mine.acquire()
@@ -137,7 +138,7 @@ def main() -> None:
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
-        results = {name: compare(name, **WORKLOADS[name], folder=folder) for name in args.models}
+        results = {name: compare(name, **WORKLOADS[name], folder=f"{folder}/{name}") for name in args.models}
     if args.json:
         return print(json.dumps({"ratio": max(r["ratio"] for r in results.values()), "models": results}, indent=2))
     for name, result in results.items():

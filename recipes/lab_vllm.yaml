@@ -17,14 +17,14 @@ cost:
   usd_per_hour: 3600
   tokens_per_second: null
 calibration_tasks: 2000
-calibration_generations: 2
+calibration_generations: 1
 
 # 24 groups of 8 episodes a step.
 num_generations: 8
 per_device_train_batch_size: 64
 gradient_accumulation_steps: 3
 max_completion_length: 64
-max_steps: 150
+max_steps: 100
 learning_rate: 2.0e-3
 warmup_steps: 10
 lr_scheduler_type: linear

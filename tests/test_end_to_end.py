@@ -25,7 +25,7 @@ def launch(recipe, folder, **overrides):
 
 
 def test_the_lab_closes_half_the_gap_at_every_effort_and_keeps_the_efforts_apart(tmp_path):
-    printed, frontier, metrics = launch("lab", tmp_path, max_steps=100)
+    printed, frontier, metrics = launch("lab", tmp_path)
     medium, high, most = (point["cost"] for point in frontier["checkpoints"][-1]["points"].values())
     assert frontier["source"] == "frontier"
     assert len(frontier["gap_closed"]) == 3
