@@ -24,6 +24,8 @@ def launch(recipe, folder, **overrides):
     return done.stdout, json.loads((folder / "frontier.json").read_text()), lines(folder / "metrics.jsonl")
 
 
+@pytest.mark.xdist_group("lab_model")
+@pytest.mark.timeout(1800)
 def test_the_lab_closes_half_the_gap_at_every_effort_and_keeps_the_efforts_apart(tmp_path):
     printed, frontier, metrics = launch("lab", tmp_path)
     medium, high, most = (point["cost"] for point in frontier["checkpoints"][-1]["points"].values())
@@ -40,6 +42,7 @@ def test_the_lab_closes_half_the_gap_at_every_effort_and_keeps_the_efforts_apart
         assert row["cost"] == 1 + size * reads
 
 
+@pytest.mark.xdist_group("lab_model")
 def test_the_lab_on_vllm_samples_what_the_trainer_scores(tmp_path):
     _, frontier, metrics = launch("lab_vllm", tmp_path, max_steps=8, warmup_steps=0, calibration_tasks=100)
     assert frontier["source"] == "frontier"

@@ -38,6 +38,7 @@ def test_every_public_name_loads():
 
 
 @pytest.mark.slow
+@pytest.mark.xdist_group("lab_model")
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_package_trains_the_lab_outside_the_checkout(tmp_path, source):
     copy, environment, elsewhere = tmp_path / "source", tmp_path / "venv", tmp_path / "elsewhere"
